@@ -1,0 +1,71 @@
+"""`Graph`: a whole program, as the simplifier and the kernelizer meet it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from uop_ir.errors import InvalidGraphError
+from uop_ir.node import UOp
+from uop_ir.ops import Hazard, Op
+from uop_ir.walk import substitute, toposort
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The caller's `buffers`, in slot order, and what is to be done to them.
+
+    Each of `roots` is a version of memory that must be reached, or a CHECK that must be made.
+    A check's code is an index into `hazards`; of several that fail, the lowest is reported.
+    """
+
+    buffers: tuple[UOp, ...]
+    roots: tuple[UOp, ...]
+    hazards: tuple[Hazard, ...] = ()
+
+    @staticmethod
+    def of(inputs: Sequence[UOp], outputs: Sequence[UOp]) -> Graph:
+        """The program that computes the values `outputs` from the nodes `inputs`.
+
+        It has a buffer for each input, used or not, and then one for each output.
+        """
+        buffers = [UOp.buffer(k, x.dtype, x.size) for k, x in enumerate([*inputs, *outputs])]
+        loads = {x: b.load().reshape(x.shape) for x, b in zip(inputs, buffers, strict=False)}
+        results = zip(buffers[len(inputs) :], substitute(outputs, loads), strict=True)
+        return Graph(
+            tuple(buffers), tuple(b.after(b.store(y.reshape(b.shape))) for b, y in results)
+        )
+
+    def with_roots(self, roots: Sequence[UOp]) -> Graph:
+        return replace(self, roots=tuple(roots))
+
+
+def version_of(view: UOp) -> UOp:
+    """The buffer, alloc or after that `view` looks into."""
+    while view.op is Op.SHRINK:
+        view = view.src[0]
+    return view
+
+
+def run_order(graph: Graph) -> list[UOp]:
+    """The nodes of a graph with no RANGE, in an order in which they can run on shared storage.
+
+    Each comes after its operands, and whatever reads a version comes before the effect that
+    writes over that version.
+    """
+    nodes = toposort(graph.roots)
+    readers: dict[UOp, list[UOp]] = defaultdict(list)
+    for node in nodes:
+        if node.op in (Op.LOAD, Op.KERNEL):
+            for x in node.src:
+                if x.is_memory:
+                    readers[version_of(x)].append(node)
+    waits: dict[UOp, list[UOp]] = defaultdict(list)
+    for version, effect in (node.src for node in nodes if node.op is Op.AFTER):
+        waits[effect] += [reader for reader in readers[version] if reader is not effect]
+    order = toposort(graph.roots, lambda u: (*u.src, *waits.get(u, ())))
+    position = {node: k for k, node in enumerate(order)}
+    if any(position[x] > position[u] for u in order for x in (*u.src, *waits.get(u, ()))):
+        raise InvalidGraphError("no order runs each load before the store into its version")
+    return order

@@ -1,0 +1,92 @@
+"""The six stages: what each is given, and what it must return.
+
+A stage is any callable with the signature below. It may carry these attributes:
+
+    api_version   the version of these contracts that it was written for (default: 1)
+    ops           the ops that it takes beyond the core; the driver lowers the others for it
+    target        on a renderer, a function from a `Context` to the `Target` that it can take
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from numpy.typing import NDArray
+
+from uop_ir.graph import Graph
+from uop_ir.node import UOp
+from uop_ir.ops import Op
+from uop_ir.plan import Plan
+
+API_VERSION = 1
+
+Numerics = Literal["exact", "fast"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """The machine, as a renderer offers it. The defaults are scalar loops on one thread.
+
+    `vector_bytes` is the size of a vector register (0 for none) and `registers` their number.
+    `ops` are those beyond the core that a kernel may hold.
+    """
+
+    vector_bytes: int = 0
+    registers: int = 16
+    threads: bool = False
+    ops: frozenset[Op] = frozenset()
+
+
+@dataclass(frozen=True)
+class Context:
+    """The settings that every stage is given.
+
+    With `portable`, the source is to be one file of standard C that needs no runtime.
+    """
+
+    numerics: Numerics = "exact"
+    opt: int = 1
+    target: Target = Target()
+    threads: int = 1
+    portable: bool = False
+
+
+class Autodiff(Protocol):
+    def __call__(self, y: UOp, xs: Sequence[UOp], context: Context, /) -> Sequence[UOp]:
+        """The gradient of the scalar `y` with respect to each of `xs`, in that one's shape."""
+
+
+class Expander(Protocol):
+    def __call__(self, name: str, operands: Sequence[UOp], context: Context, /) -> UOp | None:
+        """The sugar or math op `name`, built of simpler ops; None leaves it to ours."""
+
+
+class Simplifier(Protocol):
+    def __call__(self, roots: Sequence[UOp], context: Context, /) -> Sequence[UOp]:
+        """For each root, a node with the same bits on every input where the root does not fault."""
+
+
+class Kernelizer(Protocol):
+    def __call__(self, graph: Graph, context: Context, /) -> Plan:
+        """A plan that leaves the buffers, and fails the checks, as the graph does."""
+
+
+class Renderer(Protocol):
+    def __call__(self, plan: Plan, context: Context, /) -> str:
+        """Source code for the plan, in the form that the runtime takes."""
+
+
+class Program(Protocol):
+    def run(self, buffers: Sequence[NDArray[Any]], start: int = 0, stop: int | None = None) -> int:
+        """Run `plan.kernels[start:stop]` on the caller's buffers: contiguous, in slot order.
+
+        Returns the lowest code among the checks that failed, or -1. Temporaries keep their
+        contents from one call to the next on the same thread, unless `start` is 0.
+        """
+
+
+class Runtime(Protocol):
+    def __call__(self, plan: Plan, source: str, context: Context, /) -> Program:
+        """The plan's source, made ready to run."""
