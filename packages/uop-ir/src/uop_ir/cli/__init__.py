@@ -1,0 +1,129 @@
+"""The `uop` command: a shell that finds a verb, and turns a user's mistake into one message.
+
+A verb is a module, registered in the entry-point group `uop.commands`. Its docstring is its help,
+`add_arguments(parser)` declares its flags, and `run(args)` returns the exit status. Only the
+chosen verb is imported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from uop_ir.errors import UopError
+
+__all__ = ["main"]
+
+_OURS = {name: f"uop_ir.cli.{name}" for name in ("run", "simplify", "render", "kernelize", "bench")}
+_HELP = """\
+usage: uop [--version] COMMAND [ARGUMENTS]
+
+An ML compiler: from graphs to kernels to C.
+
+commands:
+{}
+
+`uop COMMAND --help` tells more. For example:
+
+    echo '%t = assert 1 1' | uop run -\
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's, and return its exit status."""
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except SystemExit as stop:  # argparse has printed the help, or what is wrong with the flags
+        if isinstance(stop.code, str):
+            return _refuse(stop.code)
+        return stop.code or 0
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `uop render big.uir | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except UopError as error:
+        return _refuse(str(error))
+    except OSError as error:
+        named = error.filename and error.strerror
+        return _refuse(f"{error.filename}: {error.strerror}" if named else str(error))
+    except MemoryError as error:
+        return _refuse(f"out of memory: {error}" if str(error) else "out of memory")
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv:
+        print(_overview(), file=sys.stderr)
+        return 2
+    name, *rest = argv
+    if name == "help" and rest:
+        name, rest = rest[0], ["--help"]
+    if name in ("-h", "--help", "help"):
+        print(_overview())
+        return 0
+    if name == "--version":
+        print(_versions())
+        return 0
+    verb = _load(name)
+    parser = argparse.ArgumentParser(
+        prog=f"uop {name}",
+        description=verb.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    verb.add_arguments(parser)
+    return int(verb.run(parser.parse_args(rest)))
+
+
+def _verbs() -> dict[str, str]:
+    from importlib.metadata import entry_points  # slow, and our own verbs do without it
+
+    others = sorted((entry.name, entry.module) for entry in entry_points(group="uop.commands"))
+    return _OURS | dict(others) | _OURS
+
+
+def _load(name: str) -> ModuleType:
+    verbs = _OURS if name in _OURS else _verbs()
+    if name not in verbs:
+        from difflib import get_close_matches
+
+        close = ["run " + name] if name.endswith(".uir") else get_close_matches(name, verbs, 1)
+        hint = f"did you mean `uop {close[0]}`?" if close else f"try one of {', '.join(verbs)}"
+        raise UopError(f"no command `{name}`; {hint}")
+    try:
+        return importlib.import_module(verbs[name])
+    except ImportError as error:
+        raise UopError(f"the command `{name}` cannot be loaded: {error}") from error
+
+
+def _overview() -> str:
+    lines = []
+    for name in _verbs():
+        try:
+            summary = (_load(name).__doc__ or "").strip().partition("\n")[0]
+        except UopError as error:
+            summary = f"({error})"
+        lines.append(f"  {name:<10} {summary}")
+    return _HELP.format("\n".join(lines))
+
+
+def _versions() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    lines = []
+    for package in ("uop-ir", "uop-kernelize", "uop-render-c", "uop-tensor", "uop-data"):
+        try:
+            lines.append(f"{package} {version(package)}")
+        except PackageNotFoundError:
+            continue
+    return "\n".join(lines) or "uop-ir (from a source tree)"
+
+
+def _refuse(message: str) -> int:
+    print(f"uop: {message}", file=sys.stderr)
+    return 2

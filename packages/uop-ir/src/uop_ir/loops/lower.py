@@ -1,0 +1,214 @@
+"""Hand-written loops become kernels: from versions and dependencies to statements in order.
+
+    %x = load %acc            for i < 3:
+    %y = add %x %i                t[0] = acc[0]
+    %s = store %acc %y            acc[0] = t[0] + i
+    %e = end %s %i
+
+A kernel reads memory when a statement runs, so a load that a later store would spoil is first
+copied to scratch. So is a value that can fault, to make it fault in the loop where it belongs.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from uop_ir.dtype import dtypes
+from uop_ir.graph import Graph, version_of
+from uop_ir.loops.nest import Nest, RuleError
+from uop_ir.node import UOp
+from uop_ir.ops import ELEMENTWISE_OPS, Hazard, Op
+from uop_ir.plan import Kernel, Note
+from uop_ir.walk import toposort
+
+# An expression of up to this many nodes is repeated for each use: most are offsets, whose
+# intervals would be lost in scratch.
+MAX_REPEATED_NODES = 16
+
+_SAME_SCALAR = frozenset(
+    (Op.DETACH, Op.STAGE, Op.RESHAPE, Op.PERMUTE, Op.PAD, Op.SHRINK, Op.EXPAND, Op.FLIP)
+)
+_BAD_INDEX = Hazard("index", "index out of range")
+
+
+def lower_loops(graph: Graph, *, others: Iterable[UOp] = ()) -> Graph:
+    """`graph` with one KERNEL in place of each outermost loop.
+
+    `others` are nodes of the same program that the graph does not need. They are not run, but
+    they count as uses when deciding whether a load is an accumulator.
+    """
+    nodes = toposort(graph.roots)
+    if not any(node.op is Op.END for node in nodes):
+        return graph
+    nest = Nest(toposort([*nodes, *others]))
+    position = {node: k for k, node in enumerate(nest.order())}
+    inside: dict[UOp, list[UOp]] = defaultdict(list)
+    for node in nodes:
+        if loops := nest.loops(node):
+            inside[nest.ends[loops[0]]].append(node)
+    kept = {node.src for node in nodes if node.op is Op.AFTER}
+    numbers = itertools.count(1 + max((u.arg for u in nest.nodes if u.op is Op.ALLOC), default=0))
+
+    new: dict[UOp, UOp] = {}
+    for node in (u for u in nodes if not nest.loops(u)):
+        if node.op is Op.END:
+            builder = _KernelBuilder(nest, [*inside[node], node], position)
+            operands = [new[x] for x in builder.params]
+            for k, x in enumerate(builder.params):
+                if x in builder.written and (x, node) not in kept:
+                    # No version comes of these stores, so only the loop itself may see them.
+                    copy = UOp.alloc(next(numbers), x.dtype, x.size)
+                    operands[k] = copy.after(copy.store(new[x].load()))
+            new[node] = UOp(Op.KERNEL, tuple(operands), builder.kernel)
+        else:
+            new[node] = node.with_src(tuple([new.get(x, x) for x in node.src]))
+    return graph.with_roots([new[root] for root in graph.roots])
+
+
+class _KernelBuilder:
+    """The kernel for one loop nest. `nodes` are in operand order and finish with its end."""
+
+    def __init__(self, nest: Nest, nodes: list[UOp], position: dict[UOp, int]) -> None:
+        self.params: dict[UOp, UOp] = {}  # from a version or value outside to its BUFFER
+        self._nest, self._position = nest, position
+        self._numbers = itertools.count()
+        self._entry: dict[UOp, UOp] = {}  # from a version inside to the one that it is built on
+        self._values: dict[UOp, UOp] = {}  # a scalar's expression, or the scratch of a vector
+        self._weight: dict[UOp, int] = {}
+        self._statements: dict[UOp, list[tuple[int, UOp]]] = defaultdict(list)  # by loop
+        self._uses = Counter(x for node in nodes for x in node.src)
+        self._used_deeper = {x for u in nodes for x in u.src if nest.loops(x) != nest.loops(u)}
+        for node in nodes:
+            if node.op is Op.AFTER:
+                self._entry[node] = self._outer_version(node.src[0])
+        self.written = {self._outer_version(u.src[0]) for u in nodes if u.op is Op.STORE}
+
+        for node in nodes[:-1]:
+            self._lower(node)
+        counts = [u.src[0] for u in nodes if u.op is Op.RANGE][:4]
+        name = "l" + "".join(f"_{max(n.arg, 0) if n.op is Op.CONST else 0}" for n in counts)
+        body = (self._loop(nodes[-1]),)
+        note = Note("hand-written loop", self._flops(nodes))
+        self.kernel = Kernel(name, tuple(self.params.values()), body, note=note)
+
+    def _lower(self, node: UOp) -> None:
+        if node.op is Op.RANGE:
+            self._values[node] = UOp.range(self._scalar(node.src[0]), next(self._numbers))
+        elif node.op is Op.END:
+            self._emit(node, self._loop(node))
+        elif node.op is Op.STORE:
+            self._emit(node, self._store(*node.src))
+        elif node.op is Op.CHECK:
+            self._emit(node, node.with_src((self._scalar(node.src[0]),)))
+        elif node.op is Op.LOAD and node.shape:
+            scratch = self._values[node] = UOp.alloc(next(self._numbers), node.dtype, node.size)
+            k = UOp.range(node.size, next(self._numbers))
+            self._emit(node, k.end(scratch.at(k).store(self._element(node.src[0], k).load())))
+        elif not node.is_memory:
+            self._define(node, self._expression(node))
+
+    def _emit(self, node: UOp, statement: UOp) -> None:
+        self._statements[self._nest.loops(node)[-1]].append((self._position[node], statement))
+
+    def _loop(self, end: UOp) -> UOp:
+        statements = sorted(self._statements.pop(end.src[-1]), key=lambda pair: pair[0])
+        return self._values[end.src[-1]].end(*(statement for _, statement in statements))
+
+    def _store(self, view: UOp, value: UOp) -> UOp:
+        if not value.shape:
+            return self._element(view).store(self._scalar(value))
+        k = UOp.range(value.size, next(self._numbers))
+        return k.end(self._element(view, k).store(self._flat(value).at(k).load()))
+
+    def _expression(self, node: UOp) -> UOp:
+        if node.op is Op.LOAD:
+            return self._element(node.src[0]).load()
+        if node.op in (Op.INDEX, Op.GATHER) and node.src[0].shape:
+            return self._index(node.src[0], node.src[1:])
+        if node.op in _SAME_SCALAR or node.op is Op.INDEX:
+            return self._scalar(node.src[0])
+        if node.op in ELEMENTWISE_OPS or (node.op is Op.GUARD and not node.src[1].shape):
+            return node.with_src(tuple([self._scalar(x) for x in node.src]))
+        raise RuleError(node, "expected an op on scalars inside a loop, found one on arrays")
+
+    def _define(self, node: UOp, value: UOp) -> None:
+        """Keep `node` as an expression if that is safe and cheap, and otherwise in scratch."""
+        weight = 1 + sum(self._weight.get(x, 1) for x in node.src)
+        spoils = node.op is Op.LOAD and self._outer_version(node.src[0]) in self.written
+        repeated = self._uses[node] > 1 or node in self._used_deeper
+        if spoils or may_fault(value) or (repeated and weight > MAX_REPEATED_NODES):
+            scratch = UOp.alloc(next(self._numbers), node.dtype, 1).at(0)
+            self._emit(node, scratch.store(value))
+            value, weight = scratch.load(), 1
+        self._values[node], self._weight[node] = value, weight
+
+    def _index(self, x: UOp, indices: tuple[UOp, ...]) -> UOp:
+        terms, stride = [], x.size
+        sound = yes = UOp.const(True, dtypes.bool)
+        for index, size in zip(indices, x.shape, strict=True):
+            i = self._scalar(index).cast(dtypes.i64)
+            stride //= max(size, 1)
+            terms.append(i if stride == 1 else i * stride)
+            if index.bounds[0] < 0 or index.bounds[1] >= size:
+                sound = i.lt(size).where(i.like(-1).lt(i).where(sound, False), False)
+        value = _at(self._flat(x), terms).load() if x.size else UOp.const(0, x.dtype)
+        return value if sound is yes else UOp(Op.GUARD, (value, sound), _BAD_INDEX)
+
+    def _scalar(self, node: UOp) -> UOp:
+        if node in self._values:
+            return self._values[node]
+        return node if node.op is Op.CONST else self._flat(node).at(0).load()
+
+    def _flat(self, node: UOp) -> UOp:
+        """The memory that holds a vector, or any value or version from outside."""
+        if node in self._values:
+            return self._values[node]
+        return self.params.setdefault(node, UOp.buffer(len(self.params), node.dtype, node.size))
+
+    def _element(self, view: UOp, *terms: UOp) -> UOp:
+        """One element of a view, at the sum of the view's offsets and `terms`."""
+        offsets = list(terms)
+        while view.op is Op.SHRINK:
+            offsets.append(self._scalar(view.src[1]))
+            view = view.src[0]
+        return _at(self._flat(self._outer_version(view)), offsets)
+
+    def _outer_version(self, view: UOp) -> UOp:
+        version = version_of(view)
+        return self._entry.get(version, version)
+
+    def _flops(self, nodes: list[UOp]) -> int:
+        """The float ops that run, leaving out loops whose count is not a constant."""
+        total = 0
+        for node in nodes:
+            if node.op in ELEMENTWISE_OPS and node.dtype.is_float:
+                trips = 1
+                for loop in self._nest.loops(node):
+                    trips *= max(loop.src[0].bounds[0], 0)
+                total += trips
+        return total
+
+
+def _at(memory: UOp, terms: list[UOp]) -> UOp:
+    """The element at the sum of `terms`, with an offset whose interval shows it in range."""
+    if len(terms) > 1:
+        terms = [term.cast(dtypes.i64) for term in terms]
+    offset = sum(terms[1:], terms[0]) if terms else UOp.const(0, dtypes.i32)
+    if offset.bounds[0] < 0:
+        offset = offset.maximum(0)
+    if offset.bounds[1] >= memory.size:
+        offset = offset % memory.size
+    return memory.at(offset)
+
+
+def may_fault(node: UOp) -> bool:
+    """Whether this one op could fault, for all that intervals tell."""
+    if node.op in (Op.DIV, Op.MOD):
+        return node.src[1].bounds[0] <= 0 <= node.src[1].bounds[1]
+    if node.op in (Op.SHL, Op.SHR):
+        return node.src[1].bounds[0] < 0 or node.src[1].bounds[1] >= 8 * node.dtype.itemsize
+    if node.op is Op.CAST:
+        return node.dtype.is_int and node.src[0].dtype.is_float
+    return node.op is Op.GUARD
