@@ -3,6 +3,7 @@
 from uop_ir.dtype import DType, dtypes
 from uop_ir.errors import FaultError, InvalidGraphError, SettingError, StageError, UopError
 from uop_ir.graph import Graph, run_order, version_of
+from uop_ir.interpreter import FailedAssertError, evaluate, interpret, interpret_plan
 from uop_ir.node import UOp
 from uop_ir.ops import Axis, AxisKind, Hazard, Op, Reduce, Window
 from uop_ir.plan import Kernel, Note, Plan, Storage
@@ -14,6 +15,7 @@ __all__ = [
     "AxisKind",
     "Context",
     "DType",
+    "FailedAssertError",
     "FaultError",
     "Graph",
     "Hazard",
@@ -32,7 +34,10 @@ __all__ = [
     "UopError",
     "Window",
     "dtypes",
+    "evaluate",
     "inline_calls",
+    "interpret",
+    "interpret_plan",
     "run_order",
     "substitute",
     "toposort",

@@ -1,0 +1,103 @@
+"""The expander: sugar and math ops, defined by simpler ones.
+
+    sub a b  ->  add a (mul b -1)           exp2 x  ->  a polynomial, scaled by a power of two
+
+Each math op has one definition, which the interpreter and compiled code share in `exact` numerics.
+In f32, the language fixes four of them; the others are the f64 definition, rounded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from uop_ir.dtype import dtypes
+from uop_ir.errors import InvalidGraphError, StageError
+from uop_ir.expander import angles, double, single
+from uop_ir.expander.sugar import SUGAR, desugar
+from uop_ir.node import UOp
+from uop_ir.ops import MATH_OPS, Op
+from uop_ir.registry import stage
+from uop_ir.stages import Context
+from uop_ir.walk import transform
+
+__all__ = ["SUGAR_NAMES", "expand", "expand_math", "expander", "math_name"]
+
+SUGAR_NAMES = frozenset(SUGAR)
+
+_IN_F32: dict[Op, Callable[..., UOp]] = {
+    Op.EXP2: single.exp2,
+    Op.LOG2: single.log2,
+    Op.SQRT: single.sqrt,
+    Op.SIN: single.sin,
+    Op.COS: angles.cos,
+}
+_IN_F64: dict[Op, Callable[..., UOp]] = {
+    Op.EXP2: double.exp2,
+    Op.LOG2: double.log2,
+    Op.SQRT: double.sqrt,
+    Op.SIN: angles.sin,
+    Op.COS: angles.cos,
+    Op.EXP: double.exp,
+    Op.LOG: double.log,
+    Op.EXPM1: double.expm1,
+    Op.LOG1P: double.log1p,
+    Op.TANH: double.tanh,
+    Op.SIGMOID: double.sigmoid,
+    Op.ERF: double.erf,
+    Op.POW: double.power,
+}
+
+
+def math_name(op: Op) -> str:
+    """The name by which an expander is asked for a math op. `exp` and `log` are sugar."""
+    return f"math_{op}" if op in SUGAR else str(op)
+
+
+_MATH_BY_NAME = {math_name(op): op for op in MATH_OPS}
+
+
+def expander(name: str, operands: Sequence[UOp], context: Context = Context(), /) -> UOp:  # noqa: B008
+    """The sugar or math op `name`. A math op's result has no math op of its own, and no fault."""
+    if name in SUGAR:
+        return desugar(name, operands)
+    if name not in _MATH_BY_NAME:
+        raise InvalidGraphError(f"expected a sugar or math op, found `{name}`")
+    op = _MATH_BY_NAME[name]
+    dtype = UOp(op, tuple(operands)).dtype
+    if dtype is dtypes.f32 and op in _IN_F32:
+        return _IN_F32[op](*operands)
+    return _IN_F64[op](*[x.cast(dtypes.f64) for x in operands]).cast(dtype)
+
+
+def expand(name: str, operands: Sequence[UOp], context: Context = Context()) -> UOp:  # noqa: B008
+    """The op `name` as the expander in use builds it, or as ours does if that one declines."""
+    ours, chosen = expander(name, operands, context), stage("expander")
+    theirs: object = None if chosen is expander else chosen(name, operands, context)
+    if theirs is None:
+        return ours
+    if not isinstance(theirs, UOp) or (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
+        wanted = f"a {ours.dtype} value of shape {ours.shape}"
+        raise StageError(f"expander: for `{name}`, expected {wanted}, found {theirs!r}")
+    return theirs
+
+
+def expand_math(node: UOp, context: Context = Context()) -> UOp:  # noqa: B008
+    """A math node's exact definition, over the same operands, which are left as they are.
+
+    Another expander may define one math op by others; those are expanded in turn.
+    """
+    unchanged = {x: x for x in node.src}
+    result = expand(math_name(node.op), node.src, context)
+    if stage("expander") is expander:
+        return result
+
+    def step(u: UOp) -> UOp | None:
+        return expand(math_name(u.op), u.src, context) if u.op in MATH_OPS else None
+
+    for _ in MATH_OPS:
+        if node.op is result.op and node.src == result.src:
+            break
+        before, [result] = result, transform([result], step, unchanged)
+        if result is before:
+            return result
+    raise StageError(f"expander: the definition of `{math_name(node.op)}` goes round in a circle")
