@@ -1,0 +1,272 @@
+"""Statements to the body of a C function.
+
+An UNROLL loop is walked once for each value, with its range bound to a constant. A VECTOR loop is
+walked once, with its range bound to the vector of lane numbers; what does not depend on the range
+stays scalar. The other loops become `for`.
+
+    unroll j 2, vector l 8:                 f32x8 t0 = splat_f32x8(p2[0]);
+      p0[j*8 + l] = p1[j*8 + l] * p2[0]     at_f32x8(&p0[0]) = at_f32x8(&p1[0]) * t0;
+                                            at_f32x8(&p0[8]) = at_f32x8(&p1[8]) * t0;
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from uop_ir import AxisKind, Op, StageError, UOp, dtypes
+from uop_ir.ops import ELEMENTWISE_OPS
+from uop_render_c.code import PRODUCT, SUM, UNARY, Block, Code, Form, Value
+from uop_render_c.elementwise import Arithmetic, element_of
+from uop_render_c.facts import Facts, accumulations
+from uop_render_c.memory import Address, Memory, shuffle, transpose
+
+Values = dict[UOp, Value]
+
+
+class Body:
+    """Writes `statements` into `code`. Without `vectors`, a VECTOR loop is a plain loop."""
+
+    def __init__(self, statements: Sequence[UOp], *, exact: bool, vectors: bool) -> None:
+        self.code, self.facts, self.vectors = Code(), Facts(statements), vectors
+        self.arithmetic = Arithmetic(self.code, exact)
+        self.memories: dict[UOp, Memory] = {}
+        self.bound: Values = {}  # the value of each open range
+        self.has_checks = False
+        self._lane: UOp | None = None  # the range of the vector loop, while inside one
+        self._unrolled: dict[UOp, tuple[UOp, Block]] = {}  # open ranges: their loop, and its block
+        self._columns: dict[Hashable, list[Value]] = {}
+        allocs = 0
+        for node in self.facts.nodes:
+            if node.op is Op.BUFFER:
+                self.memories[node] = Memory(self.code, node, f"p{node.arg}")
+            elif node.op is Op.ALLOC:
+                self.memories[node], allocs = Memory(self.code, node, f"a{allocs}"), allocs + 1
+
+    def run(self, statements: Sequence[UOp]) -> None:
+        pending = [iter(statements)]
+        while pending:
+            statement = next(pending[-1], None)
+            if statement is None:
+                pending.pop()
+            elif statement.op is Op.END:
+                pending.append(self._loop(statement))
+            elif statement.op is Op.STORE:
+                self._store(statement)
+            else:
+                self._check(statement)
+
+    def open_loop(self, loop: UOp, first: str, count: Value) -> None:
+        axis, name = loop.src[-1], f"i{self.code.block.depth - 1}"
+        self.code.open(f"for ({axis.dtype} {name} = {first}; {name} < {{}}; {name}++)", count)
+        self.bound[axis] = self.code.variable(name, axis.dtype.name)
+        self._forget(loop)
+
+    def close_loop(self, loop: UOp) -> None:
+        self.code.close()
+        self._forget(loop)
+
+    def evaluate(self, root: UOp, values: Values, fused: dict[UOp, int] | None = None) -> Values:
+        """Add to `values` all that `root` needs. The sums in `fused` take their product in."""
+        for node in self.facts.order(root, self._lane):
+            op = node.op
+            if node in values:
+                continue
+            if op is Op.CONST:
+                value = self.arithmetic.constant(node.arg, node.dtype)
+            elif op is Op.RANGE:
+                value = self.bound[node]
+            elif op is Op.LOAD:
+                value = self._load(node.src[0], values)
+            elif fused and node in fused:
+                a, b = node.src[fused[node]].src
+                value = self.arithmetic.fma(values[a], values[b], values[node.src[1 - fused[node]]])
+            elif op in ELEMENTWISE_OPS:
+                value = self.arithmetic.apply(node, [values[x] for x in node.src])
+            else:
+                raise StageError(f"the C renderer cannot write `{op}` inside a kernel")
+            values[node] = value
+        return values
+
+    # ---- Statements
+
+    def _forget(self, loop: UOp) -> None:
+        """What a loop writes is unknown at the start of an iteration, and after the last."""
+        for node in self.facts.writes[loop]:
+            self.memories[node].version += 1
+
+    def _loop(self, loop: UOp) -> Iterator[UOp]:
+        """Yield a loop's statements as often as they are to be written, with its range bound."""
+        *statements, axis = loop.src
+        count = self.evaluate(axis.src[0], {})[axis.src[0]]
+        n, kind = None if count.const is None else int(count.const), axis.arg.kind
+        if n is not None and (n <= 1 or kind is AxisKind.UNROLL):
+            if self._copy(loop, n):
+                return
+            self._unrolled[axis] = loop, self.code.block
+            for k in range(n):
+                self.bound[axis] = self.arithmetic.constant(k, axis.dtype)
+                yield from statements
+            del self._unrolled[axis]
+        elif n is not None and kind is AxisKind.VECTOR and self.vectors:
+            self._lane, self.bound[axis] = axis, self.code.leaf(f"lanes_i32x{n}", "i32", n)
+            yield from statements
+            self._lane = None
+        elif axis.src[0].bounds[1] <= 1:
+            self.code.open("if ({} > 0)", count)
+            self.bound[axis] = self.arithmetic.constant(0, axis.dtype)
+            yield from statements
+            self.close_loop(loop)
+        else:
+            self.open_loop(loop, "0", count)
+            yield from statements
+            self.close_loop(loop)
+
+    def _copy(self, loop: UOp, count: int) -> bool:
+        """Write a loop as `memcpy`, if it only copies a run of one buffer into another."""
+        store, axis = loop.src[0], loop.src[-1]
+        if count < 2 or len(loop.src) > 2 or store.op is not Op.STORE:
+            return False
+        if store.src[1].op is not Op.LOAD:
+            return False
+        views = store.src[0], store.src[1].src[0]
+        if views[0].src[0] is views[1].src[0] or not all(
+            view.src[0].op is Op.BUFFER and self.facts.stride(view, axis) == 1 for view in views
+        ):
+            return False
+        self.bound[axis] = self.arithmetic.constant(0, axis.dtype)
+        (target, a), (source, b) = (
+            self.memories[view.src[0]].place(self._address(view, self.evaluate(view, {})))
+            for view in views
+        )
+        size = count * views[0].dtype.itemsize
+        copy = self.code.statement(f"memcpy(&{target}, &{source}, {size});", *a, *b)
+        copy.form = copy.form._replace(first=SUM, rest=SUM)
+        self._forget(loop)
+        return True
+
+    def _check(self, check: UOp) -> None:
+        holds = self.evaluate(check.src[0], {})[check.src[0]]
+        if holds.const:
+            return
+        if holds.lanes > 1:
+            holds = self.arithmetic.call("all", holds, element="bool")
+            holds.lanes = 1
+        self.has_checks = True
+        note = self.code.statement(f"if (!{{}}) fault = uop_lowest(fault, {check.arg:d});", holds)
+        note.form = note.form._replace(first=UNARY)
+
+    def _store(self, store: UOp) -> None:
+        view, node = store.src
+        arithmetic, memory = self.arithmetic, self.memories[view.src[0]]
+        values = self.evaluate(node, {}, None if arithmetic.exact else accumulations(store))
+        value = values[node]
+        self.evaluate(view, values)
+        stride = self.facts.stride(view, self._lane) if self._lane else 0
+        if value.lanes > 1 and node.dtype is dtypes.bool:
+            value = arithmetic.number_from_mask(value, "u8")
+        if self._lane is None or stride == 0:
+            memory.write(self._address(view, values), arithmetic.lane(value, 0))
+            return
+        lanes = self.bound[self._lane].lanes
+        if stride == 1:
+            if value.element == "bool":
+                value = arithmetic.convert(value, "u8")
+            value = arithmetic.coerce(value, memory.element(lanes), lanes)
+            memory.write(self._address(view, values), value)
+        else:
+            for k, address in enumerate(self._lane_addresses(view, values)):
+                memory.write(address, arithmetic.lane(value, k))
+
+    # ---- Loads and their addresses
+
+    def _address(self, view: UOp, values: Values) -> Address:
+        """Where a view is; in a vector loop, where its lane 0 is."""
+        form = self.facts.offset(view)
+        const, terms = form.const, []
+        for term, c in form.terms.items():
+            if term is not self._lane:
+                value = values[term]
+                if value.const is None:
+                    terms.append((value, c))
+                else:
+                    const += c * int(value.const)
+        if not terms:
+            return Address(None, const)
+        if len(terms) == 1 and terms[0][1] == 1:
+            return Address(terms[0][0], const)
+        terms.sort(key=lambda term: term[0].block.depth)  # so that partial sums leave inner loops
+        text = " + ".join("{}" if c == 1 else f"{{}} * {c}" for _, c in terms)
+        total = Form(text, SUM if len(terms) > 1 else PRODUCT, PRODUCT, PRODUCT)
+        args = tuple([value for value, _ in terms])
+        return Address(self.code.value(total, args, form.dtype.name, hoist=True), const)
+
+    def _lane_addresses(self, view: UOp, values: Values) -> list[Address]:
+        """Where each lane of a view is, worked out in scalars."""
+        axis = self._lane
+        assert axis is not None
+        vector, stride = self.bound[axis], self.facts.stride(view, axis)
+        if stride is not None:
+            first = self._address(view, values)
+            return [first.moved(k * stride) for k in range(vector.lanes)]
+        shared = {u: value for u, value in values.items() if axis not in self.facts.ranges[u]}
+        addresses, self._lane = [], None
+        for k in range(vector.lanes):
+            self.bound[axis] = self.arithmetic.constant(k, axis.dtype)
+            addresses.append(self._address(view, self.evaluate(view, dict(shared))))
+        self._lane, self.bound[axis] = axis, vector
+        return addresses
+
+    def _load(self, view: UOp, values: Values) -> Value:
+        memory = self.memories[view.src[0]]
+        stride = self.facts.stride(view, self._lane) if self._lane else 0
+        if self._lane is None or stride == 0:
+            return memory.read(self._address(view, values))
+        lanes = self.bound[self._lane].lanes
+        if stride == 1:
+            value = memory.read(self._address(view, values), lanes)
+        else:
+            value = self._column(view, values, lanes) or self._scattered(view, values, stride)
+        return self.arithmetic.mask_from_bytes(value) if view.dtype is dtypes.bool else value
+
+    def _scattered(self, view: UOp, values: Values, stride: int | None) -> Value:
+        """A vector whose lanes are not in a row."""
+        memory, addresses = self.memories[view.src[0]], self._lane_addresses(view, values)
+        n = len(addresses)
+        if stride == -1:
+            row = memory.read(addresses[-1], n)
+            return shuffle(self.code, row, row, range(n - 1, -1, -1))
+        if stride == 2 and not any(view.src[0] in some for some in self.facts.writes.values()):
+            # The second row ends at the last lane, so nothing past it is read.
+            a, b = memory.read(addresses[0], n), memory.read(addresses[0].moved(n - 1), n)
+            return shuffle(self.code, a, b, (2 * k + (2 * k >= n) for k in range(n)))
+        return self.arithmetic.vector([memory.read(a) for a in addresses], memory.element(n))
+
+    def _column(self, view: UOp, values: Values, lanes: int) -> Value | None:
+        """A vector that is one column of a square, if an unrolled loop reads the other columns."""
+        memory = self.memories[view.src[0]]
+        for axis, (loop, block) in self._unrolled.items():
+            count, position = axis.src[0].bounds[0], int(self.bound[axis].const or 0)
+            if (
+                block is self.code.block
+                and position < count - count % lanes
+                and self.facts.stride(view, axis) == 1
+                and memory.node not in self.facts.writes[loop]
+                and not any(axis in self.facts.ranges[r.src[0]] for r in self._unrolled)
+            ):
+                column = position % lanes
+                rows = tuple(a.moved(-column) for a in self._lane_addresses(view, values))
+                key = (memory, memory.version, block, rows)
+                if key not in self._columns:
+                    loaded = [memory.read(row, lanes) for row in rows]
+                    self._columns[key] = transpose(self.code, loaded, view.dtype.itemsize)
+                return self._columns[key][column]
+        return None
+
+
+def expression_lines(root: UOp, params: Sequence[UOp], lanes: int) -> list[str]:
+    """The body of a function that returns `root`, whose params are called x0, x1 and so on."""
+    body = Body([root], exact=True, vectors=True)
+    given = {p: body.code.leaf(f"x{p.arg}", element_of(p.dtype), lanes) for p in params}
+    result = body.evaluate(root, given)[root]
+    body.code.statement("return {};", body.arithmetic.coerce(result, element_of(root.dtype), lanes))
+    return list(body.code.lines())

@@ -1,0 +1,143 @@
+/* Single instructions that clang finds in the general definitions, and GCC does not.
+   library.py closes each condition, with the general definition as its last branch.
+   With 512 bits, -1 selects every lane and 4 is the current rounding mode. */
+
+#if !defined(__clang__) && defined(__FMA__)
+UOP_INLINE f32x4 fma_f32x4(f32x4 a, f32x4 b, f32x4 c) { return __builtin_ia32_vfmaddps(a, b, c); }
+#elif !defined(__clang__) && defined(__aarch64__)
+UOP_INLINE f32x4 fma_f32x4(f32x4 a, f32x4 b, f32x4 c) {
+  return __builtin_aarch64_fmav4sf(a, b, c);
+}
+
+#if !defined(__clang__) && defined(__SSE2__)
+UOP_INLINE f32x4 greater_f32x4(f32x4 a, f32x4 b) { return __builtin_ia32_maxps(a, b); }
+
+#if !defined(__clang__) && defined(__SSE2__)
+UOP_INLINE f32x4 lesser_f32x4(f32x4 a, f32x4 b) { return __builtin_ia32_minps(a, b); }
+
+#if !defined(__clang__) && defined(__SSE2__)
+UOP_INLINE f32x4 sqrt_f32x4(f32x4 x) { return __builtin_ia32_sqrtps(x); }
+#elif !defined(__clang__) && defined(__aarch64__)
+UOP_INLINE f32x4 sqrt_f32x4(f32x4 x) { return __builtin_aarch64_sqrtv4sf(x); }
+
+#if !defined(__clang__) && defined(__FMA__)
+UOP_INLINE f32x8 fma_f32x8(f32x8 a, f32x8 b, f32x8 c) {
+  return __builtin_ia32_vfmaddps256(a, b, c);
+}
+
+#if !defined(__clang__) && defined(__AVX__)
+UOP_INLINE f32x8 greater_f32x8(f32x8 a, f32x8 b) { return __builtin_ia32_maxps256(a, b); }
+
+#if !defined(__clang__) && defined(__AVX__)
+UOP_INLINE f32x8 lesser_f32x8(f32x8 a, f32x8 b) { return __builtin_ia32_minps256(a, b); }
+
+#if !defined(__clang__) && defined(__AVX__)
+UOP_INLINE f32x8 sqrt_f32x8(f32x8 x) { return __builtin_ia32_sqrtps256(x); }
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f32x16 fma_f32x16(f32x16 a, f32x16 b, f32x16 c) {
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+}
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f32x16 greater_f32x16(f32x16 a, f32x16 b) {
+  return __builtin_ia32_maxps512_mask(a, b, a, -1, 4);
+}
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f32x16 lesser_f32x16(f32x16 a, f32x16 b) {
+  return __builtin_ia32_minps512_mask(a, b, a, -1, 4);
+}
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f32x16 sqrt_f32x16(f32x16 x) { return __builtin_ia32_sqrtps512_mask(x, x, -1, 4); }
+
+#if !defined(__clang__) && defined(__FMA__)
+UOP_INLINE f64x2 fma_f64x2(f64x2 a, f64x2 b, f64x2 c) { return __builtin_ia32_vfmaddpd(a, b, c); }
+#elif !defined(__clang__) && defined(__aarch64__)
+UOP_INLINE f64x2 fma_f64x2(f64x2 a, f64x2 b, f64x2 c) {
+  return __builtin_aarch64_fmav2df(a, b, c);
+}
+
+#if !defined(__clang__) && defined(__SSE2__)
+UOP_INLINE f64x2 greater_f64x2(f64x2 a, f64x2 b) { return __builtin_ia32_maxpd(a, b); }
+
+#if !defined(__clang__) && defined(__SSE2__)
+UOP_INLINE f64x2 lesser_f64x2(f64x2 a, f64x2 b) { return __builtin_ia32_minpd(a, b); }
+
+#if !defined(__clang__) && defined(__SSE2__)
+UOP_INLINE f64x2 sqrt_f64x2(f64x2 x) { return __builtin_ia32_sqrtpd(x); }
+#elif !defined(__clang__) && defined(__aarch64__)
+UOP_INLINE f64x2 sqrt_f64x2(f64x2 x) { return __builtin_aarch64_sqrtv2df(x); }
+
+#if !defined(__clang__) && defined(__FMA__)
+UOP_INLINE f64x4 fma_f64x4(f64x4 a, f64x4 b, f64x4 c) {
+  return __builtin_ia32_vfmaddpd256(a, b, c);
+}
+
+#if !defined(__clang__) && defined(__AVX__)
+UOP_INLINE f64x4 greater_f64x4(f64x4 a, f64x4 b) { return __builtin_ia32_maxpd256(a, b); }
+
+#if !defined(__clang__) && defined(__AVX__)
+UOP_INLINE f64x4 lesser_f64x4(f64x4 a, f64x4 b) { return __builtin_ia32_minpd256(a, b); }
+
+#if !defined(__clang__) && defined(__AVX__)
+UOP_INLINE f64x4 sqrt_f64x4(f64x4 x) { return __builtin_ia32_sqrtpd256(x); }
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f64x8 fma_f64x8(f64x8 a, f64x8 b, f64x8 c) {
+  return __builtin_ia32_vfmaddpd512_mask(a, b, c, -1, 4);
+}
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f64x8 greater_f64x8(f64x8 a, f64x8 b) {
+  return __builtin_ia32_maxpd512_mask(a, b, a, -1, 4);
+}
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f64x8 lesser_f64x8(f64x8 a, f64x8 b) {
+  return __builtin_ia32_minpd512_mask(a, b, a, -1, 4);
+}
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f64x8 sqrt_f64x8(f64x8 x) { return __builtin_ia32_sqrtpd512_mask(x, x, -1, 4); }
+
+#if !defined(__clang__) && defined(__AVX__)
+UOP_INLINE f32x8 floor_f32x8(f32x8 x) { return __builtin_ia32_roundps256(x, 9); }
+
+#if !defined(__clang__) && defined(__AVX__)
+UOP_INLINE f32x8 round_f32x8(f32x8 x) { return __builtin_ia32_roundps256(x, 8); }
+
+#if !defined(__clang__) && defined(__AVX__)
+UOP_INLINE int all_i32x8(i32x8 mask) { return __builtin_ia32_movmskps256((f32x8)mask) == 255; }
+
+#if !defined(__clang__) && defined(__AVX2__)
+UOP_INLINE i32x8 widen_u8x8(u8x8 x) {
+  typedef char bytes __attribute__((vector_size(16)));
+  return __builtin_ia32_pmovzxbd256((bytes)(i64x2){(i64)x, 0});
+}
+
+#if !defined(__clang__) && defined(__AVX2__)
+UOP_INLINE i32x8 widen_u16x8(u16x8 x) { return __builtin_ia32_pmovzxwd256((i16x8)x); }
+
+#if !defined(__clang__) && defined(__AVX2__)
+UOP_INLINE u8x8 low8_i32x8(i32x8 x) {
+  x &= 255;
+  i16x8 words = __builtin_ia32_packssdw128(__builtin_ia32_vextractf128_si256(x, 0),
+                                           __builtin_ia32_vextractf128_si256(x, 1));
+  return (u8x8)((i64x2)__builtin_ia32_packuswb128(words, words))[0];
+}
+
+#if !defined(__clang__) && defined(__F16C__)
+UOP_INLINE f32x8 unpack_f16_u16x8(u16x8 x) { return __builtin_ia32_vcvtph2ps256((i16x8)x); }
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE i32x16 widen_u8x16(u8x16 x) {
+  typedef char bytes __attribute__((vector_size(16)));
+  return __builtin_ia32_pmovzxbd512_mask((bytes)x, (i32x16){0}, -1);
+}
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE i32x16 widen_u16x16(u16x16 x) {
+  return __builtin_ia32_pmovzxwd512_mask((i16x16)x, (i32x16){0}, -1);
+}

@@ -1,0 +1,91 @@
+/* Types, and helpers on scalars, in standard C. library.py explains T, U, S and LIBM. */
+
+typedef float f32;
+
+typedef double f64;
+
+typedef int8_t i8;
+
+typedef int16_t i16;
+
+typedef int32_t i32;
+
+typedef int64_t i64;
+
+typedef uint8_t u8;
+
+typedef uint16_t u16;
+
+typedef uint32_t u32;
+
+typedef uint64_t u64;
+
+static inline int uop_lowest(int fault, int code) { return fault < 0 || code < fault ? code : fault; }
+
+static inline T div_T(T a, T b) { return b == 0 ? 0 : (u64)b + 1 == 0 ? (T)(0 - (U)a) : a / b; }
+
+static inline T mod_T(T a, T b) { return b == 0 || (u64)b + 1 == 0 ? 0 : a % b; }
+
+static inline T greater_T(T a, T b) { return a > b ? a : b; }
+
+static inline T lesser_T(T a, T b) { return a < b ? a : b; }
+
+static inline T max_T(T a, T b) {
+  if (a == b) return signbit(a) ? b : a;
+  return a != a ? a : a > b ? a : b;
+}
+
+static inline T min_T(T a, T b) {
+  if (a == b) return signbit(a) ? a : b;
+  return a != a ? a : a < b ? a : b;
+}
+
+static inline T relu_T(T x) { return greater_T(0, x) + 0; /* the sum turns -0 into +0 */ }
+
+static inline T abs_T(T x) { return LIBM(fabs)(x); }
+
+static inline T floor_T(T x) { return LIBM(floor)(x); }
+
+static inline T round_T(T x) { return LIBM(rint)(x); }
+
+static inline T sqrt_T(T x) { return LIBM(sqrt)(x); }
+
+static inline T fma_T(T a, T b, T c) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+  return LIBM(fma)(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+static inline U bits_T(T x) { U bits; memcpy(&bits, &x, sizeof x); return bits; }
+
+static inline T from_bits_T(U bits) { T x; memcpy(&x, &bits, sizeof x); return x; }
+
+static inline f32 as_float_i32(i32 bits) { return from_bits_f32((u32)bits); }
+
+static inline f64 as_float_i64(i64 bits) { return from_bits_f64((u64)bits); }
+
+static inline i32 canonical_bits_f32(f32 x) { return x != x ? 0x7fc00000 : (i32)bits_f32(x); }
+
+static inline i64 canonical_bits_f64(f64 x) { return x != x ? 0x7ff8000000000000 : (i64)bits_f64(x); }
+
+/* These let one template serve scalars and vectors. */
+
+static inline T splat_T(T x) { return x; }
+
+static inline T select_T(int mask, T a, T b) { return mask ? a : b; }
+
+static inline int all_T(T mask) { return mask != 0; }
+
+static inline i32 widen_T(T x) { return x; }
+
+static inline u16 low16_T(T x) { return (u16)x; }
+
+static inline f32 to_single_T(T x) { return (f32)x; }
+
+static inline f64 to_double_T(T x) { return (f64)x; }
+
+static inline T libm_sin_T(T x) { return LIBM(sin)(x); }
+
+static inline T libm_cos_T(T x) { return LIBM(cos)(x); }

@@ -1,0 +1,157 @@
+"""The body of a C function while it is being written: values, statements and blocks.
+
+Asking twice for the same value gives the same object, so common subexpressions are shared. When
+the body is printed, a value that is used once is written where it is used, one that is used more
+gets a name, and one that is not used is left out:
+
+    a = p0[i];  b = a * a;  c = b + 1.0f;  p1[i] = c         f32 t0 = p0[i];
+                                                             p1[i] = t0 * t0 + 1.0f;
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# How loosely an expression binds. All past a sum is one class, which always gets parentheses.
+ATOM, UNARY, PRODUCT, SUM, LOOSE = range(5)
+
+# A longer expression gets a name, which keeps lines readable and nesting shallow.
+LONGEST_INLINE = 72
+
+
+class Form(NamedTuple):
+    """C with a `{}` for each operand, and how loosely it, its first operand and the rest bind."""
+
+    text: str
+    binds: int = ATOM
+    first: int = LOOSE
+    rest: int = LOOSE
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """The inside of a pair of braces."""
+
+    depth: int
+    items: list[Value] = field(default_factory=list)
+    is_open: bool = True
+
+
+@dataclass(slots=True, eq=False)
+class Value:
+    """An expression of `lanes` elements of the C type `element`, or a statement if that is ""."""
+
+    form: Form
+    args: tuple[Value, ...]
+    element: str
+    lanes: int
+    block: Block
+    const: int | float | None = None
+    uses: int = 0
+    text: str = ""
+    binds: int = ATOM
+
+    @property
+    def type(self) -> str:
+        return type_name(self.element, self.lanes)
+
+
+def type_name(element: str, lanes: int) -> str:
+    """`f32` for a scalar, `f32x8` for a vector."""
+    return element if lanes == 1 else f"{element}x{lanes}"
+
+
+def holes(count: int) -> str:
+    return ", ".join(["{}"] * count)
+
+
+class Code:
+    """A function body that grows at its end."""
+
+    def __init__(self) -> None:
+        self.top = self.block = Block(1)
+        self._outer: list[tuple[Block, Value]] = []
+        self._known: dict[Hashable, Value] = {}
+
+    def leaf(self, text: str, element: str, lanes: int = 1, const: float | None = None) -> Value:
+        """A literal or a parameter, which is written out wherever it is used."""
+        key = (text, element, lanes)
+        if (found := self._known.get(key)) is None:
+            binds = UNARY if text[0] in "-(" else ATOM
+            found = Value(Form(text), (), element, lanes, self.top, const, 0, text, binds)
+            self._known[key] = found
+        return found
+
+    def value(
+        self,
+        form: Form,
+        args: tuple[Value, ...],
+        element: str,
+        lanes: int = 1,
+        *,
+        hoist: bool = False,
+        version: int = 0,
+    ) -> Value:
+        """An expression. With `hoist`, it leaves every loop that its operands do not depend on.
+
+        Two reads of memory are one value only if they have the same `version`.
+        """
+        key = (form, args, element, lanes, version)
+        found = self._known.get(key)
+        if found is None or not found.block.is_open:
+            block = self.block
+            if hoist:
+                block = self.top
+                for arg in args:
+                    block = arg.block if arg.block.depth > block.depth else block
+            found = self._known[key] = Value(form, args, element, lanes, block)
+            block.items.append(found)
+        return found
+
+    def statement(self, text: str, *args: Value) -> Value:
+        self.block.items.append(Value(Form(text), args, "", 1, self.block))
+        return self.block.items[-1]
+
+    def open(self, header: str, *args: Value) -> None:
+        """Start a block. The header's operands are computed once, before it."""
+        inner = Block(self.block.depth + 1)
+        self._outer.append((self.block, Value(Form(header + " {{"), args, "", 1, self.block)))
+        for arg in args:
+            arg.uses += 2
+        self.block = inner
+
+    def variable(self, name: str, element: str) -> Value:
+        """A variable that the current block's header declares."""
+        return Value(Form(name), (), element, 1, self.block, text=name)
+
+    def close(self) -> None:
+        inner, (self.block, header) = self.block, self._outer.pop()
+        inner.is_open = False
+        self.block.items += [header, *inner.items]
+        self.statement("}}")
+
+    def lines(self) -> Iterable[str]:
+        """The finished body."""
+        for item in reversed(self.top.items):
+            if item.uses or not item.element:
+                for arg in item.args:  # a use from inside a loop is many uses
+                    arg.uses += 1 if arg.block is item.block else 2
+        names = 0
+        for item in self.top.items:
+            if item.element and not item.uses:
+                continue
+            form, limit, operands = item.form, item.form.first, []
+            for arg in item.args:
+                operands.append(arg.text if arg.binds <= limit else f"({arg.text})")
+                limit = form.rest
+            text = form.text.format(*operands)
+            if not item.element:
+                if text:
+                    yield "  " * item.block.depth + text
+            elif item.uses == 1 and len(text) <= LONGEST_INLINE:
+                item.text, item.binds = text, form.binds
+            else:
+                item.text, names = f"t{names}", names + 1
+                yield f"{'  ' * item.block.depth}{item.type} {item.text} = {text};"

@@ -1,0 +1,81 @@
+"""What a kernel's nodes depend on, worked out once however many times they are unrolled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from uop_ir import Op, UOp, toposort
+from uop_ir.linear import Linear
+
+_NOTHING: frozenset[UOp] = frozenset()
+
+
+class Facts:
+    """For each node under `statements`, the `ranges` that it varies with and what it `writes`."""
+
+    def __init__(self, statements: Sequence[UOp]) -> None:
+        self.nodes = toposort(statements)
+        self.ranges: dict[UOp, frozenset[UOp]] = {}
+        self.writes: dict[UOp, frozenset[UOp]] = {}
+        self._offsets: dict[UOp, Linear] = {}
+        self._orders: dict[tuple[UOp, UOp | None], list[UOp]] = {}
+        for node in self.nodes:
+            found = _NOTHING
+            for x in node.src:
+                found = found | self.ranges[x] if found else self.ranges[x]
+            self.ranges[node] = frozenset((node,)) if node.op is Op.RANGE else found
+            if node.op is Op.STORE:
+                self.writes[node] = frozenset(node.src[0].src[:1])
+            elif node.op is Op.END:
+                self.writes[node] = _NOTHING.union(*(self.writes.get(x, ()) for x in node.src))
+
+    def offset(self, view: UOp) -> Linear:
+        """A view's offset, as a sum that cannot overflow in whatever order it is added up."""
+        index = view.src[1]
+        if (form := self._offsets.get(index)) is None:
+            form = Linear.of(index)
+            reach = sum(abs(c) * max(1, *map(abs, t.bounds)) for t, c in form.terms.items())
+            if reach + abs(form.const) > index.dtype.limits[1]:
+                form = Linear({index: 1}, 0, index.dtype)
+            self._offsets[index] = form
+        return form
+
+    def order(self, root: UOp, lane: UOp | None) -> list[UOp]:
+        """The nodes to compute for `root`, operands first.
+
+        Of an offset, those are its terms, less those that vary with the `lane` of a vector loop.
+        """
+
+        def needs(node: UOp) -> Sequence[UOp]:
+            if node.op is Op.SHRINK:
+                return [t for t in self.offset(node).terms if lane not in self.ranges[t]]
+            return () if node.op is Op.RANGE else node.src
+
+        if (order := self._orders.get((root, lane))) is None:
+            order = [u for u in toposort([root], needs) if u.op is not Op.SHRINK]
+            self._orders[root, lane] = order
+        return order
+
+    def stride(self, view: UOp, axis: UOp) -> int | None:
+        """How far a view moves when `axis` grows by one, if that is always the same."""
+        terms = self.offset(view).terms
+        if any(axis in self.ranges[term] for term in terms if term is not axis):
+            return None
+        return terms.get(axis, 0)
+
+
+def accumulations(store: UOp) -> dict[UOp, int]:
+    """The sums that add a product to the element being stored, and which operand the product is.
+
+    These alone become fused multiply-adds. Fusing elsewhere would let one value round differently
+    in two kernels that both compute it, and then `x * s - max(x * s)` need not reach 0.
+    """
+    view, total = store.src
+    found: dict[UOp, int] = {}
+    while total.op is Op.ADD and total.dtype.is_float:
+        side = int(total.src[1].op is Op.MUL)
+        if total.src[side].op is not Op.MUL:
+            break
+        found[total] = side
+        total = total.src[1 - side]
+    return found if total.op is Op.LOAD and total.src[0] is view else {}

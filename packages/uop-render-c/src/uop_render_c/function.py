@@ -1,0 +1,130 @@
+"""Kernels to C functions, and a plan to the list of calls that runs them.
+
+A kernel is one function, unless threads are in use. Then each THREAD loop is a function of its own,
+which runs the iterations from `begin` to `end`, and so is each run of other statements.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from uop_ir import AxisKind, Context, Kernel, Op, Plan, UOp, toposort
+from uop_render_c.body import Body
+from uop_render_c.elementwise import element_of
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A C function. It takes the kernel's params at the positions in `buffers`, then `scratch`.
+
+    One with a `count` is a THREAD loop, and takes `begin` and `end` last. One that `has_checks`
+    returns the lowest code that failed, or -1.
+    """
+
+    name: str
+    text: str
+    buffers: tuple[int, ...]
+    scratch: tuple[UOp, ...]
+    count: int | None
+    has_checks: bool
+
+
+class Call(NamedTuple):
+    """A function, the kernel that it is part of, and its buffers' places in `plan.buffers`."""
+
+    function: Function
+    kernel: int
+    args: tuple[int, ...]
+
+
+def calls_of(plan: Plan, context: Context, prefix: str = "") -> list[Call]:
+    """The calls that run a plan, in order. Equal kernels call the same functions."""
+    written: dict[tuple[tuple[UOp, ...], tuple[UOp, ...]], list[Function]] = {}
+    calls = []
+    for number, kernel in enumerate(plan.kernels):
+        key = (kernel.params, kernel.body)
+        if key not in written:
+            # Names and notes may come from a user's file, so only harmless characters pass.
+            name = f"{prefix}k{len(written)}_{re.sub(r'[^A-Za-z0-9_]', '_', kernel.name[:48])}"
+            parts = _parts(kernel.body) if context.target.threads else [kernel.body]
+            written[key] = [
+                _function(f"{name}_part{k}" if len(parts) > 1 else name, kernel, part, context)
+                for k, part in enumerate(parts)
+            ]
+        calls += [Call(f, number, tuple(kernel.args[k] for k in f.buffers)) for f in written[key]]
+    return calls
+
+
+def offsets_of(sizes: Sequence[int]) -> list[int]:
+    """Aligned places for blocks of these sizes in bytes, and last the room that they all take."""
+    offsets = [0]
+    for size in sizes:
+        offsets.append(offsets[-1] + -(-size // ALIGNMENT) * ALIGNMENT)
+    return offsets
+
+
+def _is_threaded(statement: UOp) -> bool:
+    return statement.op is Op.END and statement.src[-1].arg.kind is AxisKind.THREAD
+
+
+def _parts(body: tuple[UOp, ...]) -> list[tuple[UOp, ...]]:
+    """A body cut around its THREAD loops; or whole, if an alloc has to outlive such a cut."""
+    parts: list[list[UOp]] = []
+    for statement in body:
+        if not parts or _is_threaded(statement) or _is_threaded(parts[-1][0]):
+            parts.append([])
+        parts[-1].append(statement)
+    serial = [part for part in parts if not _is_threaded(part[0])]
+    if len(serial) > 1:
+        allocs = [u for part in serial for u in toposort(part) if u.op is Op.ALLOC]
+        if len(set(allocs)) < len(allocs):
+            return [body]
+    return [tuple(part) for part in parts]
+
+
+def _function(name: str, kernel: Kernel, statements: tuple[UOp, ...], context: Context) -> Function:
+    vectors = context.target.vector_bytes > 0
+    body = Body(statements, exact=context.numerics == "exact", vectors=vectors)
+    count = None
+    if context.target.threads and len(statements) == 1 and _is_threaded(loop := statements[0]):
+        count = loop.src[-1].src[0].arg
+        body.open_loop(loop, "begin", body.code.leaf("end", "i64"))
+        block = body.code.block
+        body.run(loop.src[:-1])
+        body.close_loop(loop)
+    else:
+        block = body.code.block
+        body.run(statements)
+
+    variables: list[str] = []
+    arrays = []
+    for memory in body.memories.values():
+        if (declarations := memory.keep_in_registers()) is None:
+            arrays.append(memory)
+        else:
+            variables += declarations
+    lines = list(body.code.lines())
+    words = set(re.findall(r"\b[ap]\d+\b", "\n".join(lines)))
+    at = 0 if count is None else next(k + 1 for k, line in enumerate(lines) if "= begin;" in line)
+    lines[at:at] = ["  " * block.depth + line for line in variables]
+    if body.has_checks:
+        lines = ["  int fault = -1;", *lines, "  return fault;"]
+
+    arrays = [memory for memory in arrays if memory.name in words]
+    buffers = sorted((m for m in arrays if m.node.op is Op.BUFFER), key=lambda m: m.node.arg)
+    scratch = [m for m in arrays if m.node.op is Op.ALLOC]
+    stored = set().union(*body.facts.writes.values())
+    params = [
+        f"{'const ' * (m.node not in stored)}{element_of(m.node.dtype)} *restrict {m.name}"
+        for m in buffers + scratch
+    ] + ["i64 begin", "i64 end"] * (count is not None)
+    note = re.sub(r"[^A-Za-z0-9_ ,.:()+=-]", " ", kernel.note.ops[:90]).strip()
+    head = f"static {'int' if body.has_checks else 'void'} {name}({', '.join(params) or 'void'}) {{"
+    text = "\n".join([*([f"/* {note} */"] if note else []), head, *lines, "}"])
+    positions, allocs = tuple(m.node.arg for m in buffers), tuple(m.node for m in scratch)
+    return Function(name, text, positions, allocs, count, body.has_checks)

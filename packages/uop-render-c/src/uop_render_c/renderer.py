@@ -1,0 +1,122 @@
+"""The renderer stage: a plan as one file of C.
+
+The file is the helpers in use, a function for each distinct kernel, and an entry point. For the
+runtime that is `uop_run` of `c/abi.h`, which walks a table. In portable C it is `kernel`, which is
+a list of calls.
+"""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from uop_ir import Context, Plan, Storage, Target, UOp
+from uop_ir.ops import EXTRA_ALU_OPS, MATH_OPS
+from uop_ir.stages import API_VERSION
+from uop_render_c import cpu
+from uop_render_c.elementwise import element_of
+from uop_render_c.function import Call, Function, calls_of, offsets_of
+from uop_render_c.library import fixed_source, prelude
+
+# What follows this line needs only what precedes the first one, so it can be compiled apart.
+CUT = "\n/* ---- uop: cut ---- */\n"
+
+_STANDARD_TYPES = {"f32": "float", "f64": "double", "bool": "bool"} | {
+    f"{sign[:1] or 'i'}{bits}": f"{sign}int{bits}_t"
+    for sign in ("", "u")
+    for bits in (8, 16, 32, 64)
+}
+
+
+class _Renderer:
+    """Writes a plan as C: for `load`, or with `context.portable` for any C11 compiler."""
+
+    api_version = API_VERSION
+    ops = EXTRA_ALU_OPS | MATH_OPS
+
+    def target(self, context: Context) -> Target:
+        if context.portable:
+            return Target(ops=self.ops)
+        return Target(*cpu.vector_unit(), threads=True, ops=self.ops)
+
+    def __call__(self, plan: Plan, context: Context, /) -> str:
+        calls = calls_of(plan, context)
+        functions = list(dict.fromkeys(call.function for call in calls))
+        if context.portable:
+            code = "\n\n".join([*(f.text for f in functions), _kernel(plan, calls, functions)])
+            return f"{prelude(code, context)}\n\n{code}\n"
+        code = CUT.join([*(f"{f.text}\n{_task(f)}\n" for f in functions), _table(calls, functions)])
+        return f"{fixed_source('abi.h')}\n{prelude(code, context)}\n{CUT}{code}"
+
+
+render = _Renderer()
+
+
+def _bytes(memory: UOp | Storage) -> int:
+    return memory.size * memory.dtype.itemsize
+
+
+def _wrapped(items: Iterable[object]) -> str:
+    text = ", ".join(map(str, items))
+    return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ")
+
+
+# ---- For a runtime
+
+
+def _task(function: Function) -> str:
+    """The function behind the one signature that the table and the pool know."""
+    args = [f"args[{k}]" for k in range(len(function.buffers))]
+    offsets = offsets_of([_bytes(alloc) for alloc in function.scratch])
+    args += [f"(void *)(scratch + {offset})" for offset in offsets[:-1]]
+    call = f"{function.name}({', '.join(args + ['begin', 'end'] * (function.count is not None))})"
+    body = f"return {call};" if function.has_checks else f"{call}; return -1;"
+    return f"UOP_TASK({function.name}_task) {{ {body} }}"
+
+
+def _table(calls: Sequence[Call], functions: Sequence[Function]) -> str:
+    scratch = max((offsets_of([*map(_bytes, f.scratch)])[-1] for f in functions), default=0)
+    steps, args = [], []
+    for function, kernel, buffers in calls:
+        count = 1 if function.count is None else function.count
+        steps.append(f"  {{{kernel}, {len(args)}, {function.name}_task, {count}}},")
+        args += buffers
+    return "\n".join(
+        [
+            *(f"UOP_TASK({f.name}_task);" for f in functions),
+            f"const int64_t uop_scratch_bytes = {scratch};",
+            f"enum {{ MOST_ARGS = {max((len(call.args) for call in calls), default=0) + 1} }};",
+            f"static const int ARGS[] = {{\n{_wrapped([*args, -1])}\n}};",
+            "static const struct uop_step STEPS[] = {",
+            *steps,
+            f"  {{-1, {len(args)}, 0, 0}}\n}};\n",
+            fixed_source("run.h"),
+        ]
+    )
+
+
+# ---- Portable
+
+
+def _kernel(plan: Plan, calls: Sequence[Call], functions: Sequence[Function]) -> str:
+    """`kernel`, and the static memory that it works in."""
+    names = [f"{'m' if b.slot is None else 'b'}{k}" for k, b in enumerate(plan.buffers)]
+    used = {k for call in calls for k in call.args}
+    params, statics, lines = [], [], []
+    for k, (name, storage) in enumerate(zip(names, plan.buffers, strict=True)):
+        element = element_of(storage.dtype)
+        if storage.slot is not None:
+            params.append(f"{_STANDARD_TYPES[element]} *{name}")
+            lines += [f"(void){name};"] * (k not in used)
+        elif k in used:
+            statics.append(f"static {element} {name}[{max(storage.size, 1)}];")
+            lines += [f"memset({name}, 0, sizeof {name});"] * storage.zeroed
+    scratch: dict[Function, list[str]] = {}
+    for number, function in enumerate(functions):
+        scratch[function] = [f"s{number}_{k}" for k in range(len(function.scratch))]
+        for name, alloc in zip(scratch[function], function.scratch, strict=True):
+            statics.append(f"static {element_of(alloc.dtype)} {name}[{alloc.size}];")
+    for function, _, args in calls:
+        lines.append(f"{function.name}({', '.join([names[k] for k in args] + scratch[function])});")
+    head = f"void kernel({', '.join(params) or 'void'}) {{"
+    return "\n".join([*statics, head, *(f"  {line}" for line in lines), "}"])

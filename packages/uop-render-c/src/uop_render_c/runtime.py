@@ -1,0 +1,168 @@
+"""The runtime stage: C source to a `Program`.
+
+It takes any source that defines `uop_run` as in `c/abi.h`. A run is one call into `c/launch.c`,
+which checks the arrays, lets go of the GIL and lends the source the thread pool.
+
+Temporaries and scratch lie in an arena. Each Python thread has one, which all programs share, so
+its pages are already mapped and often in cache. A run that stops before the last kernel takes the
+arena with it, and gives it back when it is finished.
+"""
+
+from __future__ import annotations
+
+import _ctypes
+import ctypes
+import functools
+import operator
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uop_ir import Context, Plan, Program, StageError
+from uop_render_c import cache
+from uop_render_c.function import ALIGNMENT, offsets_of
+from uop_render_c.library import fixed_source
+from uop_render_c.renderer import CUT
+
+MOST_THREADS = 256  # as in pool.c
+
+# An arena over this size is let go after so many runs in a row that needed under a quarter of it.
+LARGE_ARENA_BYTES = 64 << 20
+WASTEFUL_RUNS = 256
+
+_NO_MEMORY = -2
+_dtype_of = operator.attrgetter("dtype")
+
+
+class _Arena:
+    def __init__(self, size: int) -> None:
+        try:
+            self.memory = np.empty(size + ALIGNMENT, np.uint8)
+        except (MemoryError, ValueError):
+            raise MemoryError(f"cannot allocate {size:,} bytes for temporaries") from None
+        self.size, self.wasteful_runs = size, 0
+        self.address = ctypes.c_void_p(-(-self.memory.ctypes.data // ALIGNMENT) * ALIGNMENT)
+
+
+class _Holder(threading.local):
+    arena: _Arena | None = None
+
+
+_SHARED = _Holder()
+
+
+def _shared_arena(size: int) -> _Arena:
+    arena = _SHARED.arena
+    if arena is not None and arena.size >= size:
+        wasteful = arena.size > LARGE_ARENA_BYTES and arena.size > 4 * size
+        arena.wasteful_runs = arena.wasteful_runs + 1 if wasteful else 0
+        if arena.wasteful_runs < WASTEFUL_RUNS:
+            return arena
+    arena = _SHARED.arena = None  # free the old one first
+    arena = _SHARED.arena = _Arena(size)
+    return arena
+
+
+def _address(thing: Any) -> int:
+    return ctypes.cast(thing, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _launcher() -> tuple[Any, Any]:
+    """`uop_launch`, and its `struct python`. The library holds the pool, so it is never closed."""
+    source = "\n".join(map(fixed_source, ("abi.h", "pool.c", "launch.c")))
+    pointer, number = ctypes.c_void_p, ctypes.c_int64
+    signature = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, ctypes.py_object, pointer, number, number)
+    names = (
+        "PyTuple_GetItem PyObject_GetBuffer PyBuffer_Release PyEval_SaveThread PyEval_RestoreThread"
+    )
+    python = (pointer * 5)(*(_address(ctypes.pythonapi[name]) for name in names.split()))
+    return signature(_address(cache.library([source]).uop_launch)), python
+
+
+class _LoadedProgram:
+    """A plan's library, which stays loaded for as long as this object lives."""
+
+    def __init__(self, plan: Plan, library: ctypes.CDLL, threads: int) -> None:
+        weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        if not hasattr(library, "uop_run"):
+            raise StageError("the renderer's source defines no `uop_run`, which this runtime calls")
+        self._launch, self._python = _launcher()
+        self._kernels, self._paused = len(plan.kernels), _Holder()
+        self._given = [storage for storage in plan.buffers if storage.slot is not None]
+        self._dtypes = tuple(storage.dtype.numpy for storage in self._given)
+        self._written = {kernel.args[k] for kernel in plan.kernels for k in kernel.written}
+
+        scratch = 0
+        if hasattr(library, "uop_scratch_bytes"):
+            scratch = offsets_of([ctypes.c_int64.in_dll(library, "uop_scratch_bytes").value])[-1]
+        # The extra line keeps temporaries of one size from falling into the same cache sets.
+        sizes = [storage.size * storage.dtype.itemsize for storage in plan.buffers]
+        given = len(self._given)
+        offsets = offsets_of([0] * given + [size + ALIGNMENT for size in sizes[given:]])
+        self._bytes = offsets[-1] + scratch * threads
+
+        rows: list[int] = []
+        for k, storage in enumerate(plan.buffers):
+            written = k in self._written if k < given else storage.zeroed
+            rows += sizes[k], storage.dtype.itemsize, offsets[k], written
+        self._buffers = (ctypes.c_int64 * len(rows))(*rows)
+        pointers = map(_address, (self._python, library.uop_run, self._buffers))
+        fields = (*pointers, given, len(sizes), threads, offsets[-1], scratch)
+        self._program = (ctypes.c_int64 * len(fields))(*fields)  # struct program
+
+    def run(self, buffers: Sequence[NDArray[Any]], start: int = 0, stop: int | None = None) -> int:
+        """Run `plan.kernels[start:stop]`. Returns the lowest failed check's code, or -1."""
+        arrays = tuple(buffers)
+        if start or stop is not None:
+            start, stop, _ = slice(start, stop).indices(self._kernels)
+        else:
+            stop = self._kernels
+        arena = self._paused.arena or _shared_arena(self._bytes)
+        try:
+            fits = tuple(map(_dtype_of, arrays)) == self._dtypes
+            result: int = (
+                self._launch(self._program, arrays, arena.address, start, stop) if fits else -3
+            )
+        except (AttributeError, BufferError, TypeError, ValueError):
+            result = -3
+        if result < -1:
+            raise MemoryError("out of memory") if result == _NO_MEMORY else self._misfit(arrays)
+        if stop < self._kernels:
+            self._paused.arena = arena
+            if _SHARED.arena is arena:
+                _SHARED.arena = None
+        elif self._paused.arena:
+            self._paused.arena = None
+            if _SHARED.arena is None or _SHARED.arena.size <= arena.size:
+                _SHARED.arena = arena
+        return result
+
+    def _misfit(self, arrays: Sequence[Any]) -> ValueError:
+        """Why the launcher refused these arrays."""
+        if len(arrays) != len(self._given):
+            return ValueError(f"expected {len(self._given)} buffers, found {len(arrays)}")
+        for k, (array, storage) in enumerate(zip(arrays, self._given, strict=True)):
+            if not isinstance(array, np.ndarray):
+                found = f"a {type(array).__name__}"
+            elif (array.dtype, array.size) != (self._dtypes[k], storage.size):
+                found = f"{array.size} of {array.dtype}"
+            elif not (array.flags.c_contiguous and array.flags.aligned):
+                found = "one that is not contiguous and aligned"
+            elif k in self._written and not array.flags.writeable:
+                found = "a read-only one, though the program writes to it"
+            else:
+                continue
+            expected = f"an array of {storage.size} {storage.dtype}"
+            return ValueError(f"buffer in slot {storage.slot}: expected {expected}, found {found}")
+        return ValueError("the buffers do not fit the plan")
+
+
+def load(plan: Plan, source: str, context: Context, /) -> Program:
+    """Compile `source`, or find it in the cache, and make it ready to run on `context.threads`."""
+    threads = min(max(context.threads, 1), MOST_THREADS)
+    return _LoadedProgram(plan, cache.library(source.split(CUT)), threads)
