@@ -1,0 +1,163 @@
+"""The schedule for a contraction, `out[m, n] = f(sum over k of a[m, k] * b[k, n])`.
+
+    for each block of outputs, on any thread:
+        for each slice of k:
+            for each panel of columns:
+                copy b[slice, panel] to a dense scratch            # it stays in the L1 cache
+                for each tile of rows:
+                    for k in the slice:
+                        tile[i, j] += a[i, k] * panel[k, j]        # unrolled: it is in registers
+                    block[rows, panel] += tile
+        out[block] = f(block)
+
+m and k may each be several axes, and a and b any expressions. The copies and the last step are
+elementwise nests, so they are vectorised, or transposed, by that schedule.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from uop_ir import AxisKind, Op, UOp, toposort
+from uop_ir.linear import Linear
+from uop_kernelize.cost import ceil_div
+from uop_kernelize.elementwise import elementwise, in_memory_order
+from uop_kernelize.loops import Body, Loops, identity, repeat
+from uop_kernelize.nest import (
+    ZERO,
+    Nest,
+    extent,
+    flatten,
+    resolve,
+    tidy_node,
+    unflatten,
+    volume,
+)
+from uop_kernelize.product import DEPTH, Blocking, Product
+from uop_kernelize.reduction import fold_steps, may_reorder
+
+
+def contraction(nest: Nest, product: Product, blocking: Blocking, loops: Loops) -> Body:
+    nest = loops.layouts.settle(nest, blocking.lane)
+    threaded, loops.threaded = loops.threaded, False
+    task = _Task(nest, product, blocking, loops)
+    body = task.body()
+    loops.threaded = threaded
+    return loops.spread(task.outer, body, blocking.cycles)
+
+
+def _views(factor: UOp) -> list[UOp]:
+    return [u.src[0] for u in toposort([factor]) if u.op is Op.LOAD]
+
+
+class _Task:
+    """The statements that compute one block."""
+
+    def __init__(self, nest: Nest, product: Product, blocking: Blocking, loops: Loops) -> None:
+        self.blocking, self.loops, self.dtype = blocking, loops, nest.total.dtype
+        self.span = blocking.tile_vectors * blocking.lanes
+        self.any_order = may_reorder(nest, loops)
+        side, own = blocking.side, product.sides[1 - blocking.side]
+        fold_axes = list(nest.fold_axes)
+        if self.any_order:  # a long axis innermost, and a contiguous one if there is a choice
+            fold_axes = in_memory_order(fold_axes, _views(product.factors[1 - side]))
+            fold_axes.sort(key=lambda axis: extent(axis) >= 8)
+
+        self.rows = loops.box(own, blocking.height, blocking.tile_rows)
+        self.columns = loops.box([blocking.lane], blocking.width, self.span)
+        self.depth = loops.box(fold_axes, DEPTH, 8)
+        batch = [axis for axis in nest.axes if axis not in own and axis is not blocking.lane]
+        self.outer = [*batch, *self.rows.outer, *self.columns.outer]
+        self.nest = nest.rewritten(self.rows.index | self.columns.index | self.depth.index)
+        factors = resolve(product.factors, self.rows.index | self.columns.index | self.depth.index)
+        self.panel_factor, self.row_factor = factors[side], factors[1 - side]
+
+        (self.column,) = self.columns.inner
+        self.tile = loops.axis(ceil_div(volume(self.rows.inner), blocking.tile_rows))
+        self.panel = loops.axis(ceil_div(extent(self.column), self.span))
+        self.pitch = extent(self.panel) * self.span
+        self.block = loops.scratch(self.dtype, extent(self.tile) * blocking.tile_rows * self.pitch)
+
+    def body(self) -> Body:
+        fill_rows, scalar = self._packed_rows()
+        fill_panel, vector = self._packed_panel()
+        panels = repeat(
+            [self.panel], [*fill_panel, *repeat([self.tile], self._tile(scalar, vector))]
+        )
+        return [*self._clear(), *repeat(self.depth.outer, [*fill_rows, *panels]), *self._finish()]
+
+    def _copy(self, axes: list[UOp], effect: UOp) -> Body:
+        return elementwise(Nest(tuple(a for a in axes if a is not ZERO), (effect,)), self.loops)
+
+    def _clear(self) -> Body:
+        if volume(self.depth.outer) == 1:
+            return []
+        each = self.loops.axis(self.block.size)
+        return self._copy([each], self.block.at(each).store(identity(Op.ADD, self.dtype)))
+
+    def _packed_rows(self) -> tuple[Body, UOp]:
+        """Statements that gather this slice of the scalar factor, and the factor as read then."""
+        if not self.blocking.packs_rows:
+            return [], self.row_factor
+        axes = in_memory_order([*self.rows.inner, *self.depth.inner], _views(self.row_factor))
+        # Rows a large power of two apart would all fall in a few sets of the cache.
+        shape = [*map(extent, axes[:-1]), extent(axes[-1]) + 16 * (extent(axes[-1]) % 32 == 0)]
+        offset = flatten(axes, shape)
+        cell = self.loops.scratch(self.dtype, offset.bounds[1] + 1).at(offset.node())
+        return self._copy(axes, cell.store(self.row_factor)), cell.load()
+
+    def _packed_panel(self) -> tuple[Body, UOp]:
+        """Statements that gather one panel, and the vector factor as read inside that panel."""
+        loops, start = self.loops, self.panel * self.span
+        if not self.blocking.packs_panel:
+            return [], resolve([self.panel_factor], {self.column: start + self.column})[0]
+        scratch = loops.scratch(self.dtype, volume(self.depth.inner) * self.span)
+        row = (flatten(self.depth.inner) * self.span).node()
+
+        def copy(first: UOp, count: int) -> Body:
+            column = loops.axis(count)
+            (value,) = resolve([self.panel_factor], {self.column: first + column})
+            return self._copy([*self.depth.inner, column], scratch.at(row + column).store(value))
+
+        whole, rest = divmod(extent(self.column), self.span)
+        body = loops.when(-self.panel + whole, copy(start, self.span)) if whole else []
+        if rest:  # the last panel is filled up with zeros, whose results are never used
+            each = loops.axis(scratch.size)
+            zeros = self._copy([each], scratch.at(each).store(0))
+            body += loops.when(
+                self.panel + (1 - whole), zeros + copy(ZERO + whole * self.span, rest)
+            )
+        return body, scratch.at(row + self.column).load()
+
+    def _tile(self, scalar: UOp, vector: UOp) -> Body:
+        loops, blocking = self.loops, self.blocking
+        i = loops.axis(blocking.tile_rows, AxisKind.UNROLL)
+        j = loops.axis(blocking.tile_vectors, AxisKind.UNROLL)
+        lanes = loops.axis(blocking.lanes, AxisKind.VECTOR)
+        row, column = self.tile * blocking.tile_rows + i, j * blocking.lanes + lanes
+
+        # A tile that hangs over the block's edge repeats the last row.
+        inside = tidy_node(row.apply(Op.MIN, volume(self.rows.inner) - 1))
+        indices = unflatten(Linear.of(inside), [extent(axis) for axis in self.rows.inner])
+        steps, skipped = fold_steps(self.depth, loops)
+        index = dict(zip(self.rows.inner, indices, strict=True)) | {self.column: column} | skipped
+
+        total = loops.scratch(self.dtype, blocking.tile_rows * self.span).at(i * self.span + column)
+        cell = self.block.at(row * self.pitch + self.panel * self.span + column)
+        first, last = identity(Op.ADD, self.dtype), total.load()
+        if volume(self.depth.outer) > 1:
+            first, last = (first, cell.load() + last) if self.any_order else (cell.load(), last)
+        a, b = resolve([scalar, vector], index)
+        start, step, stop = resolve(
+            [total.store(first), total.store(total.load() + a * b), cell.store(last)], {}
+        )
+        tile = [i, j, lanes]
+        return [*repeat(tile, [start]), *repeat([*steps, *tile], [step]), *repeat(tile, [stop])]
+
+    def _finish(self) -> Body:
+        cell = self.block.at(
+            (flatten(self.rows.inner) * self.pitch + Linear.of(self.column)).node()
+        )
+        axes = tuple(axis for axis in (*self.rows.inner, self.column) if axis is not ZERO)
+        rest = replace(self.nest, axes=axes, term=None, fold_axes=())
+        return elementwise(rest.rewritten({self.nest.total: cell.load()}), self.loops)

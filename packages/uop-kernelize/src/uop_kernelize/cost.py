@@ -1,0 +1,43 @@
+"""Rough costs, in cycles of one core, for the choices that the passes make."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from uop_ir import Op, UOp, dtypes, toposort
+from uop_ir.ops import ELEMENTWISE_OPS, MATH_OPS
+
+# Handing work to the pool takes about a microsecond, and moves its data between cores' caches.
+MIN_PARALLEL_CYCLES = 20_000
+MIN_TASK_CYCLES = 4_000
+
+# What one core can keep near, in bytes: most of a typical L1 and L2 data cache.
+L1_BYTES = 24 << 10
+L2_BYTES = 384 << 10
+
+_SLOW = {Op.FDIV: 4, Op.RECIP: 4, Op.DIV: 8, Op.MOD: 8} | dict.fromkeys(MATH_OPS, 12)
+
+
+def op_cost(node: UOp) -> int:
+    """The cost of one scalar, or one vector, of this node's op."""
+    return _SLOW.get(node.op, 1) if node.op in ELEMENTWISE_OPS else 0
+
+
+def expression_cost(roots: Iterable[UOp]) -> int:
+    """The cost of some scalar expressions or statements, less their addressing."""
+    nodes = toposort(roots, lambda u: () if u.op is Op.SHRINK else u.src)
+    return sum(op_cost(u) + (u.op is Op.SHRINK) for u in nodes) or 1
+
+
+def flops(roots: Iterable[UOp]) -> int:
+    """How many floating-point operations some scalar expressions hold."""
+    counted = (u for u in toposort(roots) if u.op in ELEMENTWISE_OPS and u.op is not Op.CAST)
+    return sum(u.dtype in (dtypes.f32, dtypes.f64) for u in counted)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b

@@ -1,0 +1,221 @@
+"""Decide which values are stored. Every other one is computed where it is used.
+
+    (x * 2 + 1).relu().sum(1)       one nest: nothing but the sum is stored
+    layer_norm(x) @ w               two: the product would redo the norm for each column of w
+
+A first walk, from the inputs, estimates what each value costs to compute again. A second, from the
+outputs, follows the places where it would be computed, and stores it if that is cheaper.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from uop_ir import Context, Op, UOp, dtypes, version_of
+from uop_ir.ops import ELEMENTWISE_OPS, MOVEMENT_OPS
+from uop_kernelize.cost import op_cost
+
+# A value is cheap if it takes at most this many cycles and one full-size read.
+CHEAP, CHEAP_UNOPTIMIZED = 3, 16
+# C compilers take more than linear time on one huge expression.
+MAX_DEPTH = 2000
+# With this many equal slices of one value, the program is probably a written-out loop.
+MANY_SLICES = 8
+
+SLICE = "it is one of many slices; once it is copied, the steps that use them can share kernels"
+
+_FOLDS = (Op.REDUCE, Op.FOLD)
+_ALWAYS = {
+    Op.STAGE: "the program asks for it with `stage`",
+    **dict.fromkeys((Op.STACK, Op.CAT, Op.UPDATE), "it is put together from parts"),
+}
+
+
+class Estimate(NamedTuple):
+    """What it takes to compute one element of a value from stored ones."""
+
+    cycles: int = 0
+    reads: int = 0  # of values as large as this one
+    constant: bool = True  # it reads no memory at all
+    follows_fold: bool = False  # it can be a reduction's last step, so storing it costs nothing
+
+
+class Site(NamedTuple):
+    """A place where a value would be computed: in `root`'s nest, at the index that `path` names."""
+
+    root: UOp
+    path: int = 0
+    one_to_one: bool = True  # each element once, along whole axes of the root
+    repeated: bool = False
+    in_fold: bool = False
+
+
+_STORED = Estimate(reads=1, constant=False)
+
+
+def fuse(order: list[UOp], context: Context) -> dict[UOp, str]:
+    """The nodes to store, each with the reason."""
+    return _Fuser(order, context).run()
+
+
+def is_value(node: UOp) -> bool:
+    return node.dtype is not dtypes.void and not node.is_memory
+
+
+def unreshaped(node: UOp) -> UOp:
+    while node.op in (Op.RESHAPE, Op.DETACH):
+        node = node.src[0]
+    return node
+
+
+def outputs_of(order: list[UOp]) -> dict[UOp, UOp]:
+    """Values that can live in a buffer from the start, as it is only ever written with them."""
+    users = Counter(x for node in order for x in node.src)
+    found: dict[UOp, UOp] = {}
+    for node in order:
+        if node.op is Op.AFTER and node.src[1].op is Op.STORE and not users[node]:
+            buffer, value = node.src[1].src
+            if buffer.op is Op.BUFFER and users[buffer] == 2:
+                found.setdefault(unreshaped(value), node.src[1])
+    return found
+
+
+class _Fuser:
+    def __init__(self, order: list[UOp], context: Context) -> None:
+        self.order, self.tuned = order, context.opt > 0
+        self.position = {node: k for k, node in enumerate(order)}
+        self.overwritten = {u.src[0]: self.position[u.src[1]] for u in order if u.op is Op.AFTER}
+        self.stored = dict.fromkeys(outputs_of(order), "it is an output")
+        self.slices = Counter(filter(None, map(_slice_key, order)))
+        self.estimates = self._estimate()
+        self.sites: dict[UOp, dict[Site, None]] = defaultdict(dict)
+        self.depth: dict[UOp, int] = defaultdict(int)
+        self.paths: dict[tuple[object, ...], int] = {}
+        self.folding: set[UOp] = set()
+
+    def run(self) -> dict[UOp, str]:
+        for node in reversed(self.order):
+            sites = list(self.sites.pop(node, ()))
+            if node.op is Op.KERNEL:
+                operands = map(unreshaped, filter(is_value, node.src))
+                self.stored |= dict.fromkeys(operands, "a hand-written loop reads it")
+                continue
+            if is_value(node) and node not in self.stored and (why := self._reason(node, sites)):
+                self.stored[node] = why
+            if node in self.stored or node.op in (Op.STORE, Op.CHECK):
+                sites, self.depth[node] = [Site(node)], 0
+            if node.op in _FOLDS:
+                self.folding.add(sites[0].root)
+            for k, x in enumerate(node.src):
+                if x.op not in (Op.CONST, Op.AFTER) and x.dtype is not dtypes.void:
+                    self.sites[x] |= {self._enter(site, node, k): None for site in sites}
+                    self.depth[x] = max(self.depth[x], self.depth[node] + 1)
+        return self.stored
+
+    def _reason(self, node: UOp, sites: list[Site]) -> str | None:
+        """Why `node` must be stored, if it must."""
+        estimate = self.estimates[node]
+        repeated = any(site.repeated for site in sites)
+        places = len({(site.root, site.path) for site in sites})
+        if node.op in _ALWAYS:
+            return _ALWAYS[node.op]
+        if node.op in _FOLDS:
+            return self._fold_reason(sites)
+        if node.op is Op.LOAD:
+            deadline = self.overwritten.get(version_of(node.src[0]), len(self.order))
+            if any(self.position[site.root] > deadline for site in sites):
+                return "its memory is overwritten before its last use"
+        if self.slices[_slice_key(node)] >= MANY_SLICES and (repeated or places > 1):
+            return SLICE
+        if self.depth[node] > MAX_DEPTH:
+            return "the expression that uses it is already very long"
+        if node.op not in ELEMENTWISE_OPS and node.op not in (Op.PAD, Op.GATHER):
+            return None
+        if not repeated and places == 1:
+            return None
+        if self.tuned and estimate.follows_fold:
+            return "it finishes a reduction, and is used more than once"
+        if not self._is_cheap(estimate) or (repeated and estimate.cycles > 2 * CHEAP):
+            return "it costs more to compute again than to read back"
+        widens = node.op is Op.CAST and self.estimates[node.src[0]].cycles == 0
+        if not (estimate.constant or widens or node.size == 1) and any(
+            site.repeated and site.in_fold for site in sites
+        ):
+            return "a reduction reads each of its elements many times"
+        return None
+
+    def _fold_reason(self, sites: list[Site]) -> str | None:
+        if not self.tuned:
+            return "without optimization, every reduction is stored"
+        if len(sites) > 1 or not sites[0].one_to_one:
+            return "it is a reduction whose results are not used one for one"
+        if sites[0].in_fold or sites[0].root in self.folding:
+            return "it is a reduction, and its user has one already"
+        return None
+
+    def _enter(self, site: Site, node: UOp, k: int) -> Site:
+        """Where operand k is computed, when `node` is computed at `site`."""
+        x = node.src[k]
+        if node.op in ELEMENTWISE_OPS or node.op in (Op.DETACH, Op.STAGE, Op.STORE, Op.CHECK):
+            return site
+        step = (site.path, node.op, node.arg, node.shape, x.shape, node.src[1:], k)
+        keeps_axes = node.op is Op.PERMUTE or (node.op is Op.RESHAPE and _splits_evenly(node))
+        return Site(
+            site.root,
+            self.paths.setdefault(step, len(self.paths) + 1),
+            site.one_to_one and keeps_axes,
+            site.repeated or (node.size > x.size and node.op not in (Op.PAD, *_ALWAYS)),
+            site.in_fold or node.op in _FOLDS,
+        )
+
+    def _is_cheap(self, estimate: Estimate) -> bool:
+        limit = CHEAP if self.tuned else CHEAP_UNOPTIMIZED
+        return estimate.reads <= 1 and estimate.cycles <= limit * (1 + estimate.constant)
+
+    def _estimate(self) -> dict[UOp, Estimate]:
+        users = Counter(x for node in self.order for x in set(node.src))
+        estimates: dict[UOp, Estimate] = {}
+
+        def as_operand(x: UOp) -> Estimate:
+            own = estimates[x]
+            shared = users[x] > 1 and (own.follows_fold or not self._is_cheap(own))
+            return _STORED if shared or x in self.stored else own
+
+        for node in self.order:
+            if node.op in _FOLDS:
+                estimate = _STORED._replace(follows_fold=True)
+            elif node.op in (Op.CONST, Op.IOTA):
+                estimate = Estimate()
+            elif not is_value(node) or node.op is Op.LOAD or node.op in _ALWAYS:
+                estimate = _STORED
+            elif node.op is Op.EXPAND:
+                estimate = Estimate(constant=estimates[node.src[0]].constant)
+            else:
+                parts = [as_operand(x) for x in set(node.src)]
+                in_line = node.op not in MOVEMENT_OPS or node.op in (Op.RESHAPE, Op.PERMUTE)
+                estimate = Estimate(
+                    op_cost(node) + (node.op is Op.PAD) + sum(part.cycles for part in parts),
+                    sum(part.reads for part in parts),
+                    all(part.constant for part in parts),
+                    in_line and any(part.follows_fold for part in parts),
+                )
+            estimates[node] = estimate
+        return estimates
+
+
+def _splits_evenly(reshape: UOp) -> bool:
+    """Whether both shapes are groupings of one finer shape, so that no index needs a division."""
+    shapes = (reshape.shape, reshape.src[0].shape)
+    cuts = sorted({n for shape in shapes for n in itertools.accumulate(shape, operator.mul)})
+    return all(b % a == 0 for a, b in itertools.pairwise(cuts))
+
+
+def _slice_key(node: UOp) -> tuple[UOp, tuple[int, ...]] | None:
+    """What equal slices at fixed offsets have in common; None for any other node."""
+    view = node.src[0] if node.op is Op.LOAD else node
+    if view.op not in (Op.SHRINK, Op.INDEX) or node.is_memory or node.size == 1:
+        return None
+    return (view.src[0], view.shape) if all(x.op is Op.CONST for x in view.src[1:]) else None

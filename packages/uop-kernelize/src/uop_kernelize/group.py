@@ -1,0 +1,59 @@
+"""Decide which steps share a kernel, and the order in which the kernels run."""
+
+from __future__ import annotations
+
+from uop_ir import Context
+from uop_kernelize.blocks import Blocks, Step, size_in_bytes
+from uop_kernelize.cost import MIN_PARALLEL_CYCLES
+from uop_kernelize.dag import dependencies, in_order
+from uop_kernelize.rows import Group, group_by_rows
+from uop_kernelize.siblings import merge_siblings
+
+# The most nodes that small steps may bring into one kernel.
+MAX_BATCH_NODES = 600
+
+
+def group(steps: list[Step], blocks: Blocks, context: Context) -> list[Group]:
+    if context.opt == 0:
+        return [Group((step,)) for step in steps]
+    steps = merge_siblings(steps, blocks)
+    vectors = context.target.vector_bytes
+    groups = group_by_rows(steps, blocks) if vectors else [Group((step,)) for step in steps]
+    return _batch_small(_free_memory_early(groups, blocks))
+
+
+def _free_memory_early(groups: list[Group], blocks: Blocks) -> list[Group]:
+    """Run a kernel that shrinks temporaries as soon as it can run, while they are still in cache.
+
+    A weight's gradient, for one, then follows the activations' gradient that it is made from.
+    """
+
+    def shrinks(group: Group) -> bool:
+        read, written = (
+            sum(size_in_bytes(block) for block in touched if blocks.is_temporary(block))
+            for touched in (set(group.reads) - set(group.writes), group.writes)
+        )
+        return 2 * written < read
+
+    urgent = set(filter(shrinks, groups))
+    return [vertex.item for vertex in in_order(dependencies(groups), urgent.__contains__)]
+
+
+def _batch_small(groups: list[Group]) -> list[Group]:
+    """Let neighbours that are too small for threads share a kernel, which saves calls and code."""
+    batches: list[list[Group]] = []
+    room = 0
+    for group in groups:
+        small = group.tiling is None and not any(step.alone for step in group.steps)
+        small = small and sum(nest.cycles for nest in group.nests) < MIN_PARALLEL_CYCLES
+        size = sum(len(nest.nodes) for nest in group.nests)
+        if small and size <= room:
+            batches[-1].append(group)
+            room -= size
+        else:
+            batches.append([group])
+            room = MAX_BATCH_NODES - size if small else 0
+    return [
+        batch[0] if len(batch) == 1 else Group(tuple(s for g in batch for s in g.steps))
+        for batch in batches
+    ]

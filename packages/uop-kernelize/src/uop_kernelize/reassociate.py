@@ -1,0 +1,107 @@
+"""Regroup reductions, where the numerics allow it.
+
+A long reduction becomes a tree of short ones, whose shape depends on sizes alone:
+
+    sum(x[1000000])   ->   sum(sum(x.reshape(1000, 1000), axis=1))
+
+That keeps a float sum about as accurate as a pairwise one, and gives threads something to share
+when there are few outputs. And a sum of products is taken apart, so that each is a contraction:
+
+    sum(a * b + c * d)   ->   sum(a * b) + sum(c * d)
+"""
+
+from __future__ import annotations
+
+import math
+
+from uop_ir import Context, Graph, Op, UOp, transform
+
+# The longest reduction that is left whole, and the length of the pieces of a longer one.
+LONGEST, PIECE = 2048, 1024
+# A contraction sums in blocks by itself, so it is cut only if that yields few partial results.
+LONGEST_CONTRACTION, FEW_OUTPUTS = 1 << 16, 4096
+# Order does not affect the accuracy of a maximum or of integers: they are cut only for threads.
+LONGEST_EXACT = 1 << 15
+
+
+def reassociate(graph: Graph, context: Context) -> Graph:
+    if context.opt == 0 or not context.target.vector_bytes:
+        return graph
+
+    def regroup(node: UOp) -> UOp | None:
+        if node.op is not Op.REDUCE or not (context.numerics == "fast" or _any_order(node)):
+            return None
+        parts = [_shorten(x.reduce(*node.arg)) for x in _addends(node)]
+        return sum(parts[1:], parts[0])
+
+    return graph.with_roots(transform(graph.roots, regroup))
+
+
+def _any_order(node: UOp) -> bool:
+    return node.arg.op is Op.MAX or not node.dtype.is_float
+
+
+def _unpermuted(x: UOp) -> UOp:
+    return x.src[0] if x.op is Op.PERMUTE else x
+
+
+def _is_product(x: UOp) -> bool:
+    """Whether x multiplies two broadcast operands."""
+    x = _unpermuted(x)
+    return x.op is Op.MUL and all(_unpermuted(a).op is Op.EXPAND and _varies(a) for a in x.src)
+
+
+def _varies(operand: UOp) -> bool:
+    return _unpermuted(operand).src[0].size > 1
+
+
+def _addends(node: UOp) -> list[UOp]:
+    """The products that a sum's operand adds up, or else just that operand."""
+    x = node.src[0]
+    pending, found = [_unpermuted(x)], []
+    while pending and len(found) + len(pending) <= 64:
+        part = pending.pop()
+        if part.op is Op.ADD:
+            pending += reversed(part.src)
+        else:
+            found.append(part)
+    if node.arg.op is not Op.ADD or pending or not all(map(_is_product, found)):
+        return [x]
+    return [part.permute(x.arg) if x.op is Op.PERMUTE else part for part in found]
+
+
+def _is_long(node: UOp) -> bool:
+    length = node.src[0].size // node.size
+    if _is_product(node.src[0]):
+        return length > (LONGEST if node.size <= FEW_OUTPUTS else LONGEST_CONTRACTION)
+    if _any_order(node):
+        return length > LONGEST_EXACT and node.size <= FEW_OUTPUTS
+    return length > LONGEST
+
+
+def _shorten(node: UOp) -> UOp:
+    """The same reduction, as levels of at most PIECE elements."""
+    leftovers = []
+    while _is_long(node):
+        x, (op, pop) = node.src[0], node.arg
+        # The axes after `cut` fit in a piece whole; `cut` itself gives each piece `take` slices.
+        cut = max(k for k in range(pop) if math.prod(x.shape[k:pop]) > PIECE)
+        room, extent = PIECE // math.prod(x.shape[cut + 1 : pop]), x.shape[cut]
+        take = next((n for n in range(room, room // 4, -1) if extent % n == 0), room)
+        if extent % take:
+            leftovers.append(
+                _shorten(_slice(x, cut, extent // take * take, extent).reduce(op, pop))
+            )
+            x = _slice(x, cut, 0, extent // take * take)
+        x = x.reshape((*x.shape[:cut], extent // take, take, *x.shape[cut + 1 :]))
+        outer, inner = range(cut + 1), range(cut + 1, pop + 1)
+        kept = range(pop + 1, len(x.shape))
+        node = x.permute([*inner, *outer, *kept]).reduce(op, len(inner)).reduce(op, len(outer))
+    for leftover in leftovers:
+        node = node.apply(leftover.arg.op, leftover)
+    return node
+
+
+def _slice(x: UOp, axis: int, start: int, stop: int) -> UOp:
+    offsets = [start * (k == axis) for k in range(len(x.shape))]
+    return x.shrink(offsets, (*x.shape[:axis], stop - start, *x.shape[axis + 1 :]))

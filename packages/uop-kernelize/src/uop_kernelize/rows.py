@@ -1,0 +1,150 @@
+"""Run a chain of nests a few rows at a time, so that what passes between them stays in cache.
+
+    for i: m[i] = max(x[i, :])                   for each tile of rows, on any thread:
+    for i, j: e[i, j] = exp(x[i, j] - m[i])  ->      the four nests, on those rows alone,
+    for i: s[i] = sum(e[i, :])                       with m, e and s in a small scratch
+    for i, j: y[i, j] = e[i, j] / s[i]
+
+A group has R rows if each nest's leading axes make R, and row r of each reads only row r of the
+others. Nothing here knows softmax, layer norm or attention: they are chains of this kind.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from uop_ir import UOp
+from uop_ir.linear import Linear
+from uop_kernelize.blocks import Blocks, Step, size_in_bytes
+from uop_kernelize.cost import L1_BYTES, L2_BYTES, MIN_PARALLEL_CYCLES, ceil_div
+from uop_kernelize.dag import merge_greedily
+from uop_kernelize.nest import Nest, extent, flatten, volume
+from uop_kernelize.product import Product
+from uop_kernelize.siblings import can_move
+
+MAX_STEPS = 16  # longer chains seldom repeat, and each different kernel must be compiled
+MIN_TILES = 4  # with fewer, threads do better on each nest alone
+PRODUCT_ROWS = 64  # a contraction rereads one operand for each tile, so its tiles must be tall
+LANES = 8  # about how many scalar cycles one vector cycle does
+
+
+class Tiling(NamedTuple):
+    """`rows` in all, taken `height` at a time. No tile crosses a multiple of `period`."""
+
+    rows: int
+    period: int
+    height: int
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The steps of one kernel. Without a tiling, each runs whole before the next."""
+
+    steps: tuple[Step, ...]
+    row_counts: frozenset[int] = frozenset()
+    tiling: Tiling | None = None
+
+    @cached_property
+    def writes(self) -> tuple[UOp, ...]:
+        return tuple(dict.fromkeys(block for step in self.steps for block in step.writes))
+
+    @cached_property
+    def reads(self) -> tuple[UOp, ...]:
+        return tuple(dict.fromkeys(block for step in self.steps for block in step.reads))
+
+    @property
+    def nests(self) -> list[Nest]:
+        return [step.work for step in self.steps if isinstance(step.work, Nest)]
+
+
+def group_by_rows(steps: list[Step], blocks: Blocks) -> list[Group]:
+    groups = [Group((step,), _row_counts(step, blocks)) for step in steps]
+    return merge_greedily(groups, _join)
+
+
+def row_axes(nest: Nest, rows: int) -> tuple[UOp, ...]:
+    """The leading axes that make `rows`."""
+    return next(nest.axes[:k] for k in range(len(nest.axes) + 1) if volume(nest.axes[:k]) == rows)
+
+
+def within_row(view: UOp, axes: tuple[UOp, ...]) -> Linear | None:
+    """The offset of `view` inside its block's row, if that is the row that `axes` count."""
+    width, rest = divmod(view.src[0].size, volume(axes))
+    offset = Linear.of(view.src[1]) - flatten(axes) * width
+    low, high = offset.bounds
+    return offset if not rest and low >= 0 and high < width else None
+
+
+def _row_counts(step: Step, blocks: Blocks) -> frozenset[int]:
+    nest = step.work
+    if not (isinstance(nest, Nest) and can_move(step, blocks)):
+        return frozenset()
+    counts = itertools.accumulate(map(extent, nest.axes), operator.mul)
+    return frozenset(n for n in counts if _follow_rows(nest, nest.writes, n))
+
+
+def _follow_rows(nest: Nest, views: list[UOp], rows: int) -> bool:
+    axes = row_axes(nest, rows)
+    return all(within_row(view, axes) is not None for view in views)
+
+
+def _join(first: Group, second: Group) -> Group | None:
+    counts, steps = first.row_counts & second.row_counts, first.steps + second.steps
+    shared = [block for block in first.writes if block in second.reads]
+    if not (counts and shared) or len(steps) > MAX_STEPS:
+        return None
+    for nest in second.nests:
+        views = [view for view in nest.reads if view.src[0] in shared]
+        counts = frozenset(n for n in counts if _follow_rows(nest, views, n))
+    if not any(all(_is_worth_keeping(block, step) for step in steps) for block in shared):
+        return None
+    tiling = next(_tilings(Group(steps), counts), None)
+    return Group(steps, counts, tiling) if tiling else None
+
+
+def _is_worth_keeping(block: UOp, step: Step) -> bool:
+    """A contraction schedules better alone, unless `block` is most of the memory it touches."""
+    touched = (*step.reads, *step.writes)
+    if block not in touched or not isinstance(step.work, Nest) or not Product.of(step.work):
+        return True
+    return all(other is block or 2 * other.size <= block.size for other in touched)
+
+
+def _tilings(group: Group, counts: frozenset[int]) -> Iterator[Tiling]:
+    """The tilings that suit the group, the finest rows first."""
+    cycles = sum(nest.cycles for nest in group.nests) // LANES
+    for rows in sorted(counts, reverse=True):
+        period = min(extent(row_axes(nest, rows)[-1]) for nest in group.nests)
+        if any(extent(row_axes(nest, rows)[-1]) % period for nest in group.nests):
+            continue
+        largest = max(map(size_in_bytes, group.writes)) // rows
+        wanted = max(L1_BYTES // 3 // largest, 1)
+        least = max((_least_height(nest, rows) for nest in group.nests), default=1)
+        height = _height(period, max(wanted, least))
+        tiles = rows // period * ceil_div(period, height)
+        # A tile is too short for a contraction if coarser rows would give it more to work on.
+        if 2 * height < least or height * largest > L2_BYTES:
+            continue
+        if tiles >= MIN_TILES or cycles < 4 * MIN_PARALLEL_CYCLES:
+            yield Tiling(rows, period, height)
+
+
+def _least_height(nest: Nest, rows: int) -> int:
+    """How many rows a tile needs, for a contraction to reuse the operand that they all share."""
+    product, axes = Product.of(nest), row_axes(nest, rows)
+    for side in product.sides if product else ():
+        if axes[-1] in side:
+            return ceil_div(PRODUCT_ROWS, volume(axis for axis in side if axis not in axes))
+    return 1
+
+
+def _height(period: int, wanted: int) -> int:
+    """About `wanted`, and a divisor of the period if one is near, to leave no shorter tile."""
+    wanted = min(wanted, period)
+    near = (n for n in range(wanted, wanted // 2, -1) if period % n == 0)
+    return next((n for n in near if n % LANES == 0 or wanted < 2 * LANES or n == period), wanted)
