@@ -1,5 +1,9 @@
 """What programs mean: the IR, its interpreter, and the contracts between compiler stages."""
 
+import importlib
+from typing import TYPE_CHECKING
+
+from uop_ir.config import Settings, options, settings
 from uop_ir.dtype import DType, dtypes
 from uop_ir.errors import FaultError, InvalidGraphError, SettingError, StageError, UopError
 from uop_ir.graph import Graph, run_order, version_of
@@ -10,9 +14,25 @@ from uop_ir.plan import Kernel, Note, Plan, Storage
 from uop_ir.stages import Context, Program, Target
 from uop_ir.walk import inline_calls, substitute, toposort, transform
 
+if TYPE_CHECKING:
+    from uop_ir.boundary import gradients, simplify
+    from uop_ir.compiled import Compiled, KernelTime
+    from uop_ir.driver import compile, make_plan, render_plan
+    from uop_ir.expander import expand, expand_math
+    from uop_ir.loops import lower_loops
+    from uop_ir.plan_text import format_kernel, format_plan
+    from uop_ir.registry import is_swapped, stage, stage_name
+    from uop_ir.rewrite import Rules, record_rewrites
+    from uop_ir.text.module import Module
+    from uop_ir.text.parser import parse
+    from uop_ir.text.printer import format_uir
+    from uop_ir.text.source import ParseError
+    from uop_ir.verify import verify_plan
+
 __all__ = [
     "Axis",
     "AxisKind",
+    "Compiled",
     "Context",
     "DType",
     "FailedAssertError",
@@ -21,26 +41,87 @@ __all__ = [
     "Hazard",
     "InvalidGraphError",
     "Kernel",
+    "KernelTime",
+    "Module",
     "Note",
     "Op",
+    "ParseError",
     "Plan",
     "Program",
     "Reduce",
+    "Rules",
     "SettingError",
+    "Settings",
     "StageError",
     "Storage",
     "Target",
     "UOp",
     "UopError",
     "Window",
+    "compile",
     "dtypes",
     "evaluate",
+    "expand",
+    "expand_math",
+    "format_kernel",
+    "format_plan",
+    "format_uir",
+    "gradients",
     "inline_calls",
     "interpret",
     "interpret_plan",
+    "is_swapped",
+    "lower_loops",
+    "make_plan",
+    "options",
+    "parse",
+    "record_rewrites",
+    "render_plan",
     "run_order",
+    "settings",
+    "simplify",
+    "stage",
+    "stage_name",
     "substitute",
     "toposort",
     "transform",
+    "verify_plan",
     "version_of",
 ]
+
+# These load on first use, so that a command starts with only the modules that it needs.
+_LAZY = {
+    "gradients": "boundary",
+    "simplify": "boundary",
+    "Compiled": "compiled",
+    "KernelTime": "compiled",
+    "compile": "driver",
+    "make_plan": "driver",
+    "render_plan": "driver",
+    "expand": "expander",
+    "expand_math": "expander",
+    "lower_loops": "loops",
+    "format_kernel": "plan_text",
+    "format_plan": "plan_text",
+    "is_swapped": "registry",
+    "stage": "registry",
+    "stage_name": "registry",
+    "Rules": "rewrite",
+    "record_rewrites": "rewrite",
+    "Module": "text.module",
+    "parse": "text.parser",
+    "format_uir": "text.printer",
+    "ParseError": "text.source",
+    "verify_plan": "verify",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'uop_ir' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"uop_ir.{_LAZY[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

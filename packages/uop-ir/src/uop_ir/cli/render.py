@@ -1,0 +1,28 @@
+"""Print a .uir program as one file of standard C.
+
+The file defines `void kernel(...)`, which takes a pointer for each buffer, in slot order, and
+leaves each holding its output. Asserts are ignored, and the program is assumed not to fault.
+
+example:
+    uop render program.uir > kernel.c && cc -std=c11 -O2 -ffp-contract=off -c kernel.c
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+import uop_ir
+from uop_ir.cli.program import add_file_argument, on_program
+from uop_ir.text.module import Module
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_file_argument(parser)
+
+
+@on_program
+def run(module: Module, args: argparse.Namespace) -> int:
+    plan, context, _ = uop_ir.make_plan(module.graph(), portable=True, checks=False)
+    sys.stdout.write(uop_ir.render_plan(plan, context))
+    return 0
