@@ -1,0 +1,1 @@
+"""Lowering: the passes that turn any graph into one that a stage with few ops can take."""

@@ -1,0 +1,255 @@
+"""The structural extensions, each as a KERNEL of plain loops.
+
+    gather x i   ->   for r: for c: out[r, c] = x[i[r], c]
+
+Inner loops run over neighbouring elements, and outer ones are spread over threads when the target
+has them and the work is large. Indices and offsets were made safe by the fault pass.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Sequence
+
+from uop_ir.dtype import dtypes
+from uop_ir.graph import Graph
+from uop_ir.lower.builder import Builder, offset
+from uop_ir.node import UOp
+from uop_ir.ops import Op
+from uop_ir.rewrite import splat
+from uop_ir.stages import Context
+from uop_ir.walk import toposort, transform
+
+# Threads split a row into pieces of no fewer elements than this: a few cache lines each.
+MIN_PIECE = 64
+
+
+def lower_structural(graph: Graph, ops: Collection[Op], context: Context) -> Graph:
+    """`graph`, with no empty value in it, and now with none of `ops` either."""
+    taken = [u.arg for u in toposort(graph.roots) if u.op is Op.ALLOC]
+    numbers = itertools.count(max(taken, default=-1) + 1)
+
+    def lower(node: UOp) -> UOp | None:
+        return _RULES[node.op](Builder(node, context, numbers), node) if node.op in ops else None
+
+    return graph.with_roots(transform(graph.roots, lower))
+
+
+def _copy(
+    k: Builder,
+    shape: Sequence[int],
+    value: Callable[[list[UOp]], UOp],
+    place: Callable[[list[UOp]], UOp] | None = None,
+) -> list[UOp]:
+    """`out[place(index)] = value(index)`, for each index of `shape`."""
+
+    def store(at: list[UOp]) -> UOp:
+        return k.out.at(place(at) if place else offset(at, shape)).store(value(at))
+
+    if not shape:
+        return [store([])]
+    return k.nest(
+        shape[:-1], lambda at: k.row(shape[-1], lambda j: store([*at, j])), math.prod(shape)
+    )
+
+
+def _element(k: Builder, x: UOp, at: UOp) -> UOp:
+    value = splat(x)
+    return k.read(x).at(at).load() if value is None else UOp.const(value, x.dtype)
+
+
+def _start_from(k: Builder, x: UOp) -> list[UOp]:
+    """`out = x`. The alloc is zeros already, which is what a gradient is scattered into."""
+    if splat(x) == 0 and math.copysign(1, splat(x)) > 0:
+        return []
+    pieces = _pieces(k, x.size, x.size)
+    shape = (pieces, x.size // pieces)
+    return _copy(k, shape, lambda at: _element(k, x, offset(at, shape)))
+
+
+def _pieces(k: Builder, width: int, work: int) -> int:
+    """Into how many equal pieces to cut a row, to give each thread some."""
+    fitting = (n for n in (16, 8, 4, 2) if width % n == 0 and width // n >= MIN_PIECE)
+    return next(fitting, 1) if k.threads(work) else 1
+
+
+def _iota(k: Builder, node: UOp) -> UOp:
+    return k.finish(*_copy(k, node.shape, lambda at: at[0].cast(node.dtype)))
+
+
+def _flip(k: Builder, node: UOp) -> UOp:
+    def value(at: list[UOp]) -> UOp:
+        mirror = [-i + (node.shape[a] - 1) if a in node.arg else i for a, i in enumerate(at)]
+        return _element(k, node.src[0], offset(mirror, node.shape))
+
+    return k.finish(*_copy(k, node.shape, value))
+
+
+def _paste(k: Builder, patch: UOp, corner: Sequence[UOp | int]) -> list[UOp]:
+    """Write `patch` into the result, with its first element at `corner`."""
+    return _copy(
+        k,
+        patch.shape,
+        lambda at: _element(k, patch, offset(at, patch.shape)),
+        lambda at: offset([i + c for i, c in zip(at, corner, strict=True)], k.node.shape),
+    )
+
+
+def _cat(k: Builder, node: UOp) -> UOp:
+    body, corner = [], [0] * len(node.shape)
+    for x in node.src:
+        body += _paste(k, x, corner)
+        corner[node.arg] += x.shape[node.arg]
+    return k.finish(*body)
+
+
+def _update(k: Builder, node: UOp) -> UOp:
+    x, patch, *offsets = node.src
+    corner = [_element(k, o, offset([], [])).cast(dtypes.i64) for o in offsets]
+    return k.finish(*_start_from(k, x), *_paste(k, patch, corner))
+
+
+def _tap(node: UOp, at: Sequence[UOp], whole: Sequence[int]) -> UOp:
+    """The place in `whole` of the element at (..., positions, taps) of its windows."""
+    count = len(node.arg.size)
+    axes = zip(at[-2 * count : -count], node.arg.step, at[-count:], node.arg.dilation, strict=True)
+    return offset([*at[: -2 * count], *(p * s + t * d for p, s, t, d in axes)], whole)
+
+
+def _window(k: Builder, node: UOp) -> UOp:
+    (x,) = node.src
+    return k.finish(*_copy(k, node.shape, lambda at: _element(k, x, _tap(node, at, x.shape))))
+
+
+def _fold(k: Builder, node: UOp) -> UOp:
+    (windows,), count = node.src, len(node.arg.size)
+    batch, positions = windows.shape[: -2 * count], windows.shape[-2 * count : -count]
+
+    def add(at: list[UOp]) -> list[UOp]:
+        total = k.out.at(_tap(node, at, node.shape))
+        return [total.store(total.load() + _element(k, windows, offset(at, windows.shape)))]
+
+    def image(lead: list[UOp]) -> list[UOp]:
+        # The taps go outside the positions, so that each element gets its terms in tap order.
+        shape = (*node.arg.size, *positions)
+        return k.nest(shape, lambda at: add([*lead, *at[count:], *at[:count]]))
+
+    return k.finish(*k.nest(batch, image, windows.size))
+
+
+def _gather(k: Builder, node: UOp) -> UOp:
+    x, indices = node.src
+    width = math.prod(x.shape[1:])
+
+    def value(at: list[UOp]) -> UOp:
+        row = _element(k, indices, at[0]).cast(dtypes.i64)
+        return _element(k, x, offset([row, at[1]], (x.shape[0], width)))
+
+    return k.finish(*_copy(k, (indices.size, width), value))
+
+
+def _scatter_add(k: Builder, node: UOp) -> UOp:
+    """Rows may collide, so each thread takes some of the columns, and every row in order."""
+    x, indices, rows = node.src
+    width = math.prod(x.shape[1:])
+    pieces = _pieces(k, width, rows.size)
+    columns = (pieces, width // pieces)
+
+    def add(piece: UOp, r: UOp, j: UOp) -> UOp:
+        row = _element(k, indices, r).cast(dtypes.i64)
+        total = k.out.at(offset([row, piece, j], (x.shape[0], *columns)))
+        term = _element(k, rows, offset([r, piece, j], (indices.size, *columns)))
+        return total.store(total.load() + term)
+
+    def each_row(piece: UOp) -> list[UOp]:
+        return k.nest([indices.size], lambda r: k.row(columns[1], lambda j: add(piece, r[0], j)))
+
+    return k.finish(*_start_from(k, x), *k.nest([pieces], lambda at: each_row(at[0]), rows.size))
+
+
+def _scan(k: Builder, node: UOp) -> UOp:
+    """A scan of a permuted value runs where that value lies, and is permuted afterwards."""
+    x, order = node.src[0], tuple(range(len(node.shape)))
+    if x.op is Op.PERMUTE:
+        x, order = x.src[0], x.arg
+    axis = order[0]
+    outer, length, width = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    pieces = _pieces(k, width, x.size) if outer == 1 else 1
+    shape = (outer, length, pieces, width // pieces)
+
+    def lines(at: list[UOp]) -> list[UOp]:
+        def step(i: UOp | int, j: UOp) -> UOp:
+            here = offset([at[0], i, at[1], j], shape)
+            value = _element(k, x, here)
+            if isinstance(i, UOp):
+                before = k.out.at(offset([at[0], i - 1, at[1], j], shape)).load()
+                value = before.apply(node.arg, value)
+            return k.out.at(here).store(value)
+
+        first = k.row(shape[3], lambda j: step(0, j))
+        if length == 1:
+            return first
+        return first + k.nest([length - 1], lambda i: k.row(shape[3], lambda j: step(i[0] + 1, j)))
+
+    return k.finish(*k.nest((outer, pieces), lines, x.size), shape=x.shape).permute(order)
+
+
+def _argsort(k: Builder, node: UOp) -> UOp:
+    """Merge sort, from the bottom up. Each pass merges runs from one half of `order` to the other."""
+    (x,), n = node.src, node.shape[-1]
+    passes = (n - 1).bit_length()
+    if not passes:
+        return node.like(0)
+    order = k.scratch(dtypes.i64, 2 * x.size)
+    cursor = UOp.alloc(0, dtypes.i64, 1).at(offset([], []))  # The next element of the left run.
+
+    def sort(row: UOp) -> list[UOp]:
+        def slot(half: UOp | int, i: UOp) -> UOp:
+            return order.at(offset([row, half, i], (x.size // n, 2, n)))
+
+        def key(index: UOp) -> UOp:
+            return _element(k, x, row * n + index)
+
+        level = k.loop(passes)
+        run = level.like(1).apply(Op.SHL, level)
+        pair = k.loop((run * 2 + (n - 1)) // (run * 2))
+        start = pair * run * 2
+        middle, stop = (start + run).apply(Op.MIN, n), (start + run * 2).apply(Op.MIN, n)
+        step = k.loop(stop - start)
+        i = cursor.load()
+        j = middle + step - (i - start)
+        left, right = (slot(level % 2, c.apply(Op.MIN, n - 1)).load() for c in (i, j))
+        right_is_less = j.lt(stop).where(_sorts_before(key(right), key(left)), False)
+        take_left = i.lt(middle).where(right_is_less ^ True, False)
+        merge = step.end(
+            slot((level + 1) % 2, start + step).store(take_left.where(left, right)),
+            cursor.store(i + take_left.cast(dtypes.i64)),
+        )
+        return [
+            *k.row(n, lambda c: slot(0, c).store(c)),
+            level.end(pair.end(cursor.store(start), merge)),
+            *k.row(n, lambda c: k.out.at(row * n + c).store(slot(passes % 2, c).load())),
+        ]
+
+    return k.finish(*k.nest([x.size // n], lambda at: sort(at[0]), x.size * passes))
+
+
+def _sorts_before(a: UOp, b: UOp) -> UOp:
+    if not a.dtype.is_float:
+        return a.lt(b)
+    return b.apply(Op.CMPEQ, b).where(a.lt(b), a.apply(Op.CMPEQ, a))
+
+
+_RULES: dict[Op, Callable[[Builder, UOp], UOp]] = {
+    Op.IOTA: _iota,
+    Op.FLIP: _flip,
+    Op.CAT: _cat,
+    Op.WINDOW: _window,
+    Op.FOLD: _fold,
+    Op.GATHER: _gather,
+    Op.SCATTER_ADD: _scatter_add,
+    Op.UPDATE: _update,
+    Op.SCAN: _scan,
+    Op.ARGSORT: _argsort,
+}

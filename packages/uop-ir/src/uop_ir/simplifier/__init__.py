@@ -1,0 +1,7 @@
+"""The simplifier."""
+
+from __future__ import annotations
+
+
+def simplifier(roots, context):
+    return list(roots)
