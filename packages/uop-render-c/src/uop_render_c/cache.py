@@ -14,7 +14,6 @@ import hashlib
 import os
 import shutil
 import stat
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -30,10 +29,10 @@ _SEAL_BYTES = hashlib.sha256().digest_size
 
 def location() -> Path:
     """This user's folder of libraries. It may not exist yet."""
-    root = os.environ.get("UOP_CACHE")
-    if not root:
-        usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-        root = os.path.join(os.environ.get("XDG_CACHE_HOME") or usual, "uop")
+    if not (root := os.environ.get("UOP_CACHE")):
+        import platformdirs
+
+        root = platformdirs.user_cache_dir("uop")
     return Path(os.path.abspath(os.path.expanduser(root)), f"compiled-{os.geteuid()}")
 
 
@@ -69,6 +68,10 @@ def trim(folder: Path, limit: int) -> None:
                 shutil.rmtree(path)
 
 
+def clear(folder: Path) -> None:
+    trim(folder, -1)
+
+
 def library(pieces: Sequence[str]) -> ctypes.CDLL:
     """A source, compiled and loaded. Where the cache is of no use, a temporary folder serves."""
     compiler, limit = find_compiler(), size_limit()
@@ -100,7 +103,7 @@ def _private_folder() -> Path | None:
         if status.st_mode & 0o077:
             folder.chmod(0o700)
             if status.st_mode & 0o022:  # anyone could have put a library here, seal and all
-                trim(folder, 0)
+                clear(folder)
         return None if folder.stat().st_mode & 0o022 else folder
     except OSError:
         return None

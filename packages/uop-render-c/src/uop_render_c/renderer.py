@@ -21,10 +21,9 @@ from uop_render_c.library import fixed_source, prelude
 # What follows this line needs only what precedes the first one, so it can be compiled apart.
 CUT = "\n/* ---- uop: cut ---- */\n"
 
-_STANDARD_TYPES = {"f32": "float", "f64": "double", "bool": "bool"} | {
-    f"{sign[:1] or 'i'}{bits}": f"{sign}int{bits}_t"
-    for sign in ("", "u")
-    for bits in (8, 16, 32, 64)
+_STANDARD_TYPES = {
+    **{"bool": "bool", "f32": "float", "f64": "double"},
+    **{"u8": "uint8_t", "u16": "uint16_t", "i32": "int32_t", "i64": "int64_t"},
 }
 
 
