@@ -21,9 +21,10 @@ from uop_ir.compiled import Compiled, assert_hazard
 from uop_ir.config import settings
 from uop_ir.errors import InvalidGraphError
 from uop_ir.graph import Graph
+from uop_ir.lower.calls import inline_keeping_arguments
 from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_elementwise, lower_plan
 from uop_ir.lower.empty import remove_empty_values
-from uop_ir.lower.faults import inline_keeping_arguments, make_faults_explicit
+from uop_ir.lower.faults import make_faults_explicit
 from uop_ir.lower.structural import lower_structural
 from uop_ir.node import UOp
 from uop_ir.ops import MATH_OPS, STRUCTURAL_OPS, Hazard, Op
@@ -85,7 +86,7 @@ def render_plan(plan: Plan, context: Context) -> str:
 
 
 def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = True) -> Graph:
-    """`graph` as a kernelizer meets it: simplified, unable to fault, with only the core and `ops`."""
+    """`graph` as a kernelizer meets it: simplified, safe, and with only the core and `ops`."""
     _verify_roots(graph)
     graph, given = _number_asserts(graph), len(graph.hazards)
     present = _ops_in(graph.roots)
@@ -157,7 +158,7 @@ def _verify_buffers(graph: Graph, nodes: Sequence[UOp]) -> None:
 
 
 def _number_asserts(graph: Graph) -> Graph:
-    """Give each assert a hazard that says which root it was, before any pass adds or drops roots."""
+    """Give each assert a hazard that says which root it is, before a pass adds or drops any."""
     return graph.with_roots(
         [
             UOp(Op.ASSERT, root.src, assert_hazard(k)) if root.op is Op.ASSERT else root

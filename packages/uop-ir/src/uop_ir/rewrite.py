@@ -121,16 +121,24 @@ _log = _Log()
 
 
 @contextmanager
-def record_rewrites() -> Iterator[list[Firing]]:
-    """Collect every rule that fires on this thread inside a `with` block, in order."""
+def record_rewrites(*, private: bool = False) -> Iterator[list[Firing]]:
+    """Collect every rule that fires on this thread inside a `with` block, in order.
+
+    A block around this one hears of them too, unless they are `private`: part of a mere trial.
+    """
     outer, firings = _log.firings, list[Firing]()
     _log.firings = firings
     try:
         yield firings
     finally:
         _log.firings = outer
-        if outer is not None:
-            outer += firings
+        if not private:
+            report(firings)
+
+
+def report(firings: Iterable[Firing]) -> None:
+    if _log.firings is not None:
+        _log.firings += firings
 
 
 class _Rule(NamedTuple):

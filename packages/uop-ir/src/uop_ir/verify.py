@@ -1,7 +1,7 @@
 """The verifiers: what comes out of a stage is checked before the next one sees it.
 
 Each node was type-checked when it was built, so these check the rules that span several: those of
-`plan.py`, and that results match what was asked for. A breach names the stage, the rule and the node:
+`plan.py`, and that results match what was asked for. An error names the stage, rule and node:
 
     the kernelizer lab:kernelize broke a rule: a range is used only inside its loop:
     <UOp range ...> in kernel 2 (e_4_8)

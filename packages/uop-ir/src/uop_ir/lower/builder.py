@@ -15,6 +15,7 @@ from uop_ir.linear import Linear
 from uop_ir.node import UOp
 from uop_ir.ops import AxisKind, Op
 from uop_ir.plan import Kernel, Note
+from uop_ir.simplifier import LOCAL_RULES
 from uop_ir.stages import Context
 
 # A copy of fewer elements than this ends in about the time that it takes to wake a worker.
@@ -92,6 +93,7 @@ class Builder:
         """The value that `body` leaves in `out`."""
         node, operands = self.node, tuple(self._params)
         name = "_".join([node.op, *map(str, node.shape)])
+        body = tuple(LOCAL_RULES.rewrite(body))
         kernel = Kernel(name, tuple(self._params.values()), body, note=Note(str(node.op)))
         written = operands[0].after(UOp(Op.KERNEL, operands, kernel))
         return written.load().reshape(node.shape if shape is None else shape)

@@ -18,33 +18,10 @@ from uop_ir.lower.statements import map_statements
 from uop_ir.node import UOp
 from uop_ir.ops import Hazard, Op
 from uop_ir.plan import Kernel
-from uop_ir.walk import substitute, toposort, transform
+from uop_ir.walk import toposort, transform
 
 # `require(condition, hazard)` asks for a check that every element of the condition is true.
 Require = Callable[[UOp, Hazard], None]
-
-
-def inline_keeping_arguments(graph: Graph) -> Graph:
-    """Inline every call. An argument `a` is evaluated even if spare, so `assert a a` keeps it."""
-    # First each call becomes one whose body is its last argument: a sequence.
-    flat: dict[UOp, UOp] = {}
-    for node in toposort(graph.roots, lambda u: u.src):
-        src = tuple([flat[x] for x in node.src])
-        if node.op is Op.CALL:
-            params = {UOp.param(k, x.dtype, x.shape): x for k, x in enumerate(src[1:])}
-            last = UOp.param(len(src) - 1, node.dtype, node.shape)
-            src = (last, *src[1:], *substitute(src[:1], params))
-        flat[node] = node.with_src(src)
-    roots: list[UOp] = []
-    seen: set[UOp] = set()
-    for root in graph.roots:
-        fresh = toposort([flat[root]], lambda u: [x for x in u.src if x not in seen])
-        seen.update(fresh)
-        arguments = [
-            x for u in fresh if u.op is Op.CALL for x in u.src[1:-1] if x.op is not Op.CONST
-        ]
-        roots += [*(UOp(Op.ASSERT, (x, x)) for x in dict.fromkeys(arguments)), flat[root]]
-    return graph.with_roots(transform(roots, lambda u: u.src[-1] if u.op is Op.CALL else None))
 
 
 def make_faults_explicit(graph: Graph, checks: bool = True, keep: int | None = None) -> Graph:

@@ -196,7 +196,7 @@ def _scan(k: Builder, node: UOp) -> UOp:
 
 
 def _argsort(k: Builder, node: UOp) -> UOp:
-    """Merge sort, from the bottom up. Each pass merges runs from one half of `order` to the other."""
+    """Merge sort, bottom up. Each pass merges runs from one half of `order` into the other."""
     (x,), n = node.src, node.shape[-1]
     passes = (n - 1).bit_length()
     if not passes:
