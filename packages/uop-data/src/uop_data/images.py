@@ -45,7 +45,7 @@ class Images:
 def from_arrays(source: object, arrays: list[NDArray[Any]]) -> tuple[Images, Images]:
     """The training and test sets, from training images and labels, then test images and labels."""
     sets = []
-    for part, pixels, labels in (("training", *arrays[:2]), ("test", *arrays[2:])):
+    for part, pixels, labels in zip(("training", "test"), arrays[::2], arrays[1::2], strict=True):
         try:
             sets.append(Images(_pixels(pixels), _labels(labels)))
             if len(pixels) != len(labels):
