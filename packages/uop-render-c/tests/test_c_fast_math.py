@@ -10,7 +10,10 @@ from c_plans import Builder, context, same_bits
 from uop_ir import Op, UOp
 
 REFERENCES = {
-    **{op: getattr(np, op) for op in "exp2 log2 sqrt sin cos exp log expm1 log1p tanh".split()},
+    **{
+        op: getattr(np, op)
+        for op in ["exp2", "log2", "sqrt", "sin", "cos", "exp", "log", "expm1", "log1p", "tanh"]
+    },
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))),
     "erf": np.vectorize(math.erf),
 }
