@@ -60,8 +60,12 @@ class _Parser:
         for k, (code, line) in enumerate(self.lines):
             if "%" not in code and code.split()[0] == HEADER.split()[0]:
                 self._read_header(code, line, first=k == 0)
-            else:
-                self._define(Statement.read(code, self.file, line))
+                continue
+            opens = self.builder.extended and code.endswith("{")
+            s = Statement.read(code[:-1] if opens else code, self.file, line)
+            if self.builder.extended and opens != (s.op == "kernel"):
+                raise s.error("expected `{` at the end of each `kernel` line, and of no other")
+            self._define(s)
         try:
             nest = Nest(list(self.age))
             last = check_versions(nest)
@@ -89,8 +93,6 @@ class _Parser:
                 f"expected a new name, found `%{s.name}`, defined on line {self.defined_at[s.name]}"
             )
             raise s.error(reason, -1)
-        if s.op == "kernel" and self.builder.extended:
-            s = Statement.read(s.code.removesuffix("{"), s.file, s.line)
         form = self.builder.form(s)
         src = self.builder.operands(s, form)
         try:
