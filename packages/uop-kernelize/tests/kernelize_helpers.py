@@ -103,7 +103,7 @@ def check_graph(graph, buffers, context):
         if context.numerics == "exact":
             assert got.tobytes() == want.tobytes()
         else:
-            np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5 * np.abs(want).max())
+            np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-5 * np.nanmax(abs(want)))
     return plan
 
 

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from uop_ir import AxisKind, Op, UOp, toposort
+from uop_ir import AxisKind, Op, UOp
 from uop_ir.linear import Linear
 from uop_kernelize.cost import ceil_div
 from uop_kernelize.elementwise import elementwise, in_memory_order
@@ -31,9 +31,10 @@ from uop_kernelize.nest import (
     resolve,
     tidy_node,
     unflatten,
+    views_in,
     volume,
 )
-from uop_kernelize.product import DEPTH, Blocking, Product
+from uop_kernelize.product import Blocking, Product
 from uop_kernelize.reduction import fold_steps, may_reorder
 
 
@@ -46,10 +47,6 @@ def contraction(nest: Nest, product: Product, blocking: Blocking, loops: Loops) 
     return loops.spread(task.outer, body, blocking.cycles)
 
 
-def _views(factor: UOp) -> list[UOp]:
-    return [u.src[0] for u in toposort([factor]) if u.op is Op.LOAD]
-
-
 class _Task:
     """The statements that compute one block."""
 
@@ -60,12 +57,12 @@ class _Task:
         side, own = blocking.side, product.sides[1 - blocking.side]
         fold_axes = list(nest.fold_axes)
         if self.any_order:  # a long axis innermost, and a contiguous one if there is a choice
-            fold_axes = in_memory_order(fold_axes, _views(product.factors[1 - side]))
+            fold_axes = in_memory_order(fold_axes, views_in(product.factors[1 - side]))
             fold_axes.sort(key=lambda axis: extent(axis) >= 8)
 
         self.rows = loops.box(own, blocking.height, blocking.tile_rows)
         self.columns = loops.box([blocking.lane], blocking.width, self.span)
-        self.depth = loops.box(fold_axes, DEPTH, 8)
+        self.depth = loops.box(fold_axes, blocking.depth, 8)
         batch = [axis for axis in nest.axes if axis not in own and axis is not blocking.lane]
         self.outer = [*batch, *self.rows.outer, *self.columns.outer]
         self.nest = nest.rewritten(self.rows.index | self.columns.index | self.depth.index)
@@ -74,7 +71,10 @@ class _Task:
 
         (self.column,) = self.columns.inner
         self.tile = loops.axis(ceil_div(volume(self.rows.inner), blocking.tile_rows))
-        self.panel = loops.axis(ceil_div(extent(self.column), self.span))
+        if len(self.rows.inner) == 1 and (needed := loops.limits.get(self.rows.inner[0])):
+            # The last step may read a whole vector of rows beyond the limit.
+            loops.limit(self.tile, (needed + blocking.lanes) // blocking.tile_rows + 1)
+        self.panel = loops.steps(self.column, self.span)
         self.pitch = extent(self.panel) * self.span
         self.block = loops.scratch(self.dtype, extent(self.tile) * blocking.tile_rows * self.pitch)
 
@@ -99,12 +99,15 @@ class _Task:
         """Statements that gather this slice of the scalar factor, and the factor as read then."""
         if not self.blocking.packs_rows:
             return [], self.row_factor
-        axes = in_memory_order([*self.rows.inner, *self.depth.inner], _views(self.row_factor))
+        axes = in_memory_order([*self.rows.inner, *self.depth.inner], views_in(self.row_factor))
         # Rows a large power of two apart would all fall in a few sets of the cache.
         shape = [*map(extent, axes[:-1]), extent(axes[-1]) + 16 * (extent(axes[-1]) % 32 == 0)]
         offset = flatten(axes, shape)
         cell = self.loops.scratch(self.dtype, offset.bounds[1] + 1).at(offset.node())
-        return self._copy(axes, cell.store(self.row_factor)), cell.load()
+        # Tiles read past a limit on the rows, so the copy has rows of its own, with no limit.
+        whole = {axis: self.loops.axis(extent(axis)) for axis in self.rows.inner}
+        (store,) = resolve([cell.store(self.row_factor)], whole)
+        return self._copy([whole.get(axis, axis) for axis in axes], store), cell.load()
 
     def _packed_panel(self) -> tuple[Body, UOp]:
         """Statements that gather one panel, and the vector factor as read inside that panel."""

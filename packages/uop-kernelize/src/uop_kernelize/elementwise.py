@@ -93,7 +93,7 @@ def _vectorize(nest: Nest, loops: Loops) -> Body:
         parts = ((main, main), (tail + (extent(lane) - rest), tail))
         return [s for i, a in parts for s in _vectorize(nest.reindexed({lane: (i, [a])}), loops)]
 
-    which, lanes = loops.axis(vectors(lane, loops)), loops.axis(width, AxisKind.VECTOR)
+    which, lanes = loops.steps(lane, width), loops.axis(width, AxisKind.VECTOR)
     index = {lane: window_start(which, width, extent(lane)) + lanes}
     awkward = {
         view: strides(view) for view in nest.reads if strides(view).get(lane, 0) not in (0, 1)
@@ -104,7 +104,7 @@ def _vectorize(nest: Nest, loops: Loops) -> Body:
         body = repeat([lanes], resolve(nest.effects, index))
         return loops.spread([*outer, which], body, cycles)
 
-    band = loops.axis(ceil_div(extent(row), width))
+    band = loops.steps(row, width)
     top = window_start(band, width, extent(row))
     views = [view for view, steps in awkward.items() if steps.get(row) == 1]
     body = _transposing(nest, views, index, row, top, lanes, loops)

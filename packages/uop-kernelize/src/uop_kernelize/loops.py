@@ -11,7 +11,7 @@ from uop_ir import AxisKind, Context, DType, Op, UOp, substitute
 from uop_ir.linear import Linear
 from uop_kernelize.cost import MIN_PARALLEL_CYCLES, MIN_TASK_CYCLES, ceil_div, round_up
 from uop_kernelize.layout import Layouts
-from uop_kernelize.nest import ZERO, extent, tidy_node, unflatten, volume
+from uop_kernelize.nest import ZERO, extent, resolve, tidy_node, unflatten, volume
 
 Body = list[UOp]
 
@@ -19,6 +19,8 @@ Body = list[UOp]
 MAX_TASKS = 256
 # Above the ids of any nest's own axes.
 FIRST_ID = 1000
+# A loop this short runs faster whole than cut short at a limit.
+FEW_STEPS = 16
 
 
 class Box(NamedTuple):
@@ -41,6 +43,7 @@ class Loops:
         self.context, self.layouts = context, layouts
         self.ids = itertools.count(FIRST_ID)
         self.threaded = context.target.threads and context.opt > 0
+        self.limits: dict[UOp, UOp] = {}
 
     def width(self, count: int, itemsize: int = 4) -> int:
         """The most lanes that a register has and `count` elements fill: a power of two."""
@@ -50,12 +53,34 @@ class Loops:
 
     def axis(self, count: int | UOp, kind: AxisKind = AxisKind.LOOP) -> UOp:
         """A new range, or the constant 0 for a count of one."""
+        # A range that is later tidied inside an index must stay the same node.
+        while isinstance(count, UOp) and (tidied := resolve([count], {})[0]) is not count:
+            count = tidied
         if isinstance(count, UOp) and count.op is Op.CONST:
             count = int(count.arg)
         return ZERO if count == 1 else UOp.range(count, next(self.ids), kind)
 
     def scratch(self, dtype: DType, size: int) -> UOp:
         return UOp.alloc(next(self.ids), dtype, size)
+
+    def limit(self, axis: UOp, count: UOp) -> None:
+        """Note that only the first `count` steps of an axis are needed; more do no harm."""
+        if axis is not ZERO:
+            self.limits[axis] = count
+
+    def steps(self, axis: UOp, size: int) -> UOp:
+        """A range that goes through `axis` in steps of `size`, and inherits its limit."""
+        step = self.axis(ceil_div(extent(axis), size))
+        if axis in self.limits:
+            self.limit(step, (self.limits[axis] + (size - 1)) // size)
+        return step
+
+    def shortened(self, body: Body) -> Body:
+        """`body` with its loops cut at their limits, which are then forgotten."""
+        while self.limits:
+            axis, count = self.limits.popitem()
+            body = substitute(body, {axis: axis.with_src((count.apply(Op.MIN, axis.src[0]),))})
+        return body
 
     def when(self, flag: UOp, body: Body) -> Body:
         """`body`, run if the index `flag` is positive."""
@@ -69,8 +94,10 @@ class Loops:
         if cut < 0:
             return Box([], list(axes), {})
         axis = axes[cut]
-        which, inside = self.axis(ceil_div(extent(axis), part)), self.axis(part)
+        which, inside = self.steps(axis, part), self.axis(part)
         start = window_start(which, part, extent(axis))
+        if axis in self.limits and part > FEW_STEPS:
+            self.limit(inside, self.limits[axis] - start)
         overlap = (Linear.of(which) * part - Linear.of(start)).node()
         return Box(
             [*axes[:cut], which], [inside, *axes[cut + 1 :]], {axis: start + inside}, overlap

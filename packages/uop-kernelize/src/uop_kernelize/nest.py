@@ -90,6 +90,11 @@ class Nest:
         return replace(nest, axes=new(self.axes), fold_axes=new(self.fold_axes))
 
 
+def views_in(expression: UOp) -> list[UOp]:
+    """The views that an expression loads."""
+    return [u.src[0] for u in toposort([expression]) if u.op is Op.LOAD]
+
+
 def new_axis(count: int, ids: Ids) -> UOp:
     """A range of `count`, or the constant 0 where that would do."""
     return ZERO if count == 1 else UOp.range(count, next(ids))

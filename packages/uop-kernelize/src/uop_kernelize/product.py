@@ -17,15 +17,19 @@ from uop_kernelize.cost import L2_BYTES, MIN_PARALLEL_CYCLES, ceil_div, expressi
 from uop_kernelize.elementwise import access_cost, write_cost
 from uop_kernelize.layout import strides
 from uop_kernelize.loops import Loops, box_shape
-from uop_kernelize.nest import Nest, extent, volume
+from uop_kernelize.nest import Nest, extent, views_in, volume
 
-# The terms that one pass over a tile sums. A panel of this depth stays in the L1 cache.
-DEPTH = 256
-# A core issues two multiply-adds and two loads a cycle, and a multiply-add takes four.
-PORTS, LATENCY = 2, 4
-TILE_OVERHEAD = 30
 # The block sizes to consider.
-HEIGHTS, WIDTHS = (512, 256, 128, 64, 32), (512, 256, 128, 64, 32, 16)
+HEIGHTS, WIDTHS, DEPTHS = (512, 256, 128, 64), (1024, 256, 128, 64, 32, 16), (1024, 256, 16)
+# A core issues two multiply-adds or two loads a cycle, and a multiply-add takes four.
+PORTS, LATENCY = 2, 4
+# Cycles to go round a tile's loop, and to set a tile up and put it away.
+STEP_OVERHEAD, TILE_OVERHEAD = 0.8, 30
+# Beyond this many bytes from one term to the next, reads crowd into a few sets of the cache.
+NEAR = 256
+# The cycles for a vector that comes from beyond L2, with the prefetcher's help and without it.
+# It helps while no more than STREAMS rows are read side by side.
+STREAMED, MISSED, STREAMS = 2, 10, 32
 
 
 class Product(NamedTuple):
@@ -44,15 +48,16 @@ class Product(NamedTuple):
 
 
 class Blocking(NamedTuple):
-    """A block of at most `height` x `width` outputs is a task; it is made of register tiles.
+    """A task is a block of at most `height` x `width` outputs, summed `depth` terms at a time.
 
-    A tile has `tile_rows` rows, and `tile_vectors` vectors of `lanes` along the axis `lane`.
+    It is made of register tiles of `tile_rows` rows, and `tile_vectors` vectors along `lane`.
     """
 
     cycles: float
     side: int  # which factor is the panel
     lane: UOp
     lanes: int
+    depth: int
     tile_rows: int
     tile_vectors: int
     height: int
@@ -63,87 +68,83 @@ class Blocking(NamedTuple):
 
 def blockings(nest: Nest, product: Product, loops: Loops) -> list[Blocking]:
     """Ways to block a contraction, the cheapest first."""
-    found = [
-        blocking
+    models = [
+        _Model(nest, product, side, lane, loops)
         for side in (1, 0)
         for lane in reversed(product.sides[side])
-        for blocking in _with_lane(nest, product, side, lane, loops)
     ]
+    found = (blocking for model in models for blocking in model.blockings())
     return sorted(found, key=lambda blocking: blocking.cycles)
 
 
-def _with_lane(
-    nest: Nest, product: Product, side: int, lane: UOp, loops: Loops
-) -> Iterator[Blocking]:
-    panel, scalar = product.factors[side], product.factors[1 - side]
-    rows = [extent(axis) for axis in product.sides[1 - side]]
-    columns, depth, itemsize = extent(lane), volume(nest.fold_axes), panel.dtype.itemsize
-    lanes = loops.width(round_up(columns, 4), max(itemsize, 4))
-    batch = volume(nest.axes) // (math.prod(rows) * columns)
-    slices = ceil_div(depth, DEPTH)
+class _Model:
+    """The cost of a contraction with one axis in the lanes."""
 
-    moves = [strides(u.src[0]) for u in toposort([panel]) if u.op is Op.LOAD]
-    awkward = access_cost(moves, lane, loops, nest.fold_axes)
-    packing = expression_cost([panel]) + 1 + awkward
-    compact = all(_reach(steps, nest) * itemsize <= 256 for steps in moves)
-    far = any(
-        _reach(strides(u.src[0]), nest) * itemsize > 256
-        for u in toposort([scalar])
-        if u.op is Op.LOAD
-    )
-    finish = (expression_cost(nest.effects) + min(write_cost(nest, lane, loops), 4)) / lanes
+    def __init__(self, nest: Nest, product: Product, side: int, lane: UOp, loops: Loops) -> None:
+        panel, scalar = product.factors[side], product.factors[1 - side]
+        self.side, self.lane, self.loops = side, lane, loops
+        self.rows = [extent(axis) for axis in product.sides[1 - side]]
+        self.columns, self.terms = extent(lane), volume(nest.fold_axes)
+        self.batch = volume(nest.axes) // (math.prod(self.rows) * self.columns)
+        self.itemsize = max(panel.dtype.itemsize, 4)
+        self.lanes = loops.width(round_up(self.columns, 4), self.itemsize)
 
-    sizes = itertools.product(
-        dict.fromkeys(min(n, math.prod(rows)) for n in HEIGHTS),
-        dict.fromkeys(min(n, columns) for n in WIDTHS),
-        _tiles(loops.context.target.registers, math.prod(rows), ceil_div(columns, lanes)),
-    )
-    for most_rows, most_columns, (tile_rows, tile_vectors) in sizes:
-        span = tile_vectors * lanes
-        row_blocks, height = _cut(rows, most_rows, tile_rows)
-        column_blocks, width = _cut([columns], most_columns, span)
-        if height * (width + min(depth, DEPTH)) * itemsize > L2_BYTES:
-            continue
-        tiles, panels = ceil_div(height, tile_rows), ceil_div(width, span)
-        packs_panel = bool(
-            awkward or width % span or (tiles > 2 and not (compact and panel.op is Op.LOAD))
-        )
-        packs_rows = panels > 2 and (far or scalar.op is not Op.LOAD)
-        step = max(
-            tile_rows * tile_vectors / PORTS, (tile_rows + tile_vectors) * 1.2 / PORTS, LATENCY
-        )
-        step += 0.04 * (tile_rows + tile_vectors) + 0.5 * (far and not packs_rows)
-        task = tiles * panels * (depth * step + slices * TILE_OVERHEAD)
-        task += panels * tile_vectors * depth * (packing if packs_panel else 1)
-        task += height * depth * (2 if packs_rows else 1) / lanes + height * width * finish
-        tasks = batch * row_blocks * column_blocks
-        cycles = task * (
-            _turns(tasks) if loops.threaded and task * tasks > MIN_PARALLEL_CYCLES else tasks
-        )
-        yield Blocking(
-            cycles,
-            side,
-            lane,
-            lanes,
-            tile_rows,
-            tile_vectors,
-            most_rows,
-            most_columns,
-            packs_panel,
-            packs_rows,
-        )
+        moves = [strides(view) for view in views_in(panel)]
+        self.awkward = access_cost(moves, lane, loops, nest.fold_axes)
+        self.packing = expression_cost([panel]) + self.awkward
+        self.panel_far = self._is_far(panel, nest)
+        self.panel_ready = panel.op is Op.LOAD and not self.panel_far
+        self.rows_far, self.rows_ready = self._is_far(scalar, nest), scalar.op is Op.LOAD
+        self.finish = expression_cost(nest.effects) + min(write_cost(nest, lane, loops), 4)
 
+    def _is_far(self, factor: UOp, nest: Nest) -> bool:
+        moves = map(strides, views_in(factor))
+        steps = (min(abs(move.get(axis, 0)) for axis in nest.fold_axes) for move in moves)
+        return any(step * self.itemsize > NEAR for step in steps)
 
-def _reach(steps: dict[UOp, int], nest: Nest) -> int:
-    """How far an access moves from one term to the next, at best."""
-    return min(abs(steps.get(axis, 0)) for axis in nest.fold_axes)
+    def blockings(self) -> Iterator[Blocking]:
+        for height, width, depth, tile in itertools.product(
+            dict.fromkeys(min(n, math.prod(self.rows)) for n in HEIGHTS),
+            dict.fromkeys(min(n, self.columns) for n in WIDTHS),
+            dict.fromkeys(min(n, self.terms) for n in DEPTHS),
+            self._tiles(),
+        ):
+            if height * (width + depth * self.rows_far) * self.itemsize <= L2_BYTES:
+                yield self._blocking(height, width, depth, *tile)
 
+    def _tiles(self) -> Iterator[tuple[int, int]]:
+        """Tiles whose sums, one row of the panel and two scalars all fit in registers."""
+        registers, rows = self.loops.context.target.registers, math.prod(self.rows)
+        for vectors in range(1, min(ceil_div(self.columns, self.lanes), 4) + 1):
+            most = min((registers - 2) // vectors - 1, registers // 2, rows)
+            even = ceil_div(rows, ceil_div(rows, most))
+            yield from ((n, vectors) for n in dict.fromkeys((most, even, max(most - 1, 1))))
 
-def _tiles(registers: int, rows: int, vectors: int) -> Iterator[tuple[int, int]]:
-    """Tiles whose sums, one row of the panel and one scalar all fit in registers."""
-    for tile_vectors in range(1, min(vectors, 4) + 1):
-        most = min((registers - 1) // tile_vectors - 1, registers // 2, rows)
-        yield from ((n, tile_vectors) for n in range(most, max(most - 3, 0), -1))
+    def _blocking(
+        self, most_rows: int, most_columns: int, depth: int, rows: int, vectors: int
+    ) -> Blocking:
+        span = vectors * self.lanes
+        row_blocks, height = _cut(self.rows, most_rows, rows)
+        column_blocks, width = _cut([self.columns], most_columns, span)
+        tiles, panels = ceil_div(height, rows), ceil_div(width, span)
+        reused = tiles > 2 and not self.panel_ready
+        packs_panel = bool(self.awkward or width % span or reused)
+        packs_rows = panels > 2 and (self.rows_far or not self.rows_ready)
+
+        step = max(rows * vectors / PORTS, 1.2 * (rows + vectors) / PORTS, LATENCY)
+        step += STEP_OVERHEAD + (self.rows_far and not packs_rows)
+        task = tiles * panels * (self.terms * step + ceil_div(self.terms, depth) * TILE_OVERHEAD)
+        streams = not self.panel_far or (depth <= STREAMS and panels >= 8)
+        near = self.columns * self.terms * self.itemsize <= L2_BYTES
+        fetch = 1 if near else STREAMED if streams else MISSED
+        task += panels * vectors * self.terms * (fetch + packs_panel * self.packing)
+        task += height * (self.terms * (1 + 3 * packs_rows) + width * self.finish) / self.lanes
+
+        tasks: float = self.batch * row_blocks * column_blocks
+        if self.loops.threaded and task * tasks > MIN_PARALLEL_CYCLES:
+            tasks = _turns(int(tasks))
+        sizes = (self.lanes, depth, rows, vectors, most_rows, most_columns)
+        return Blocking(task * tasks, self.side, self.lane, *sizes, packs_panel, packs_rows)
 
 
 def _cut(sizes: list[int], most: int, multiple: int) -> tuple[int, int]:
@@ -159,4 +160,4 @@ def _turns(tasks: int) -> float:
 
     A plan must not depend on the number of threads, so this blends a small and a larger machine.
     """
-    return 0.9 * round_up(tasks, 2) + 0.1 * round_up(tasks, 8)
+    return 0.95 * round_up(tasks, 2) + 0.05 * round_up(tasks, 8)

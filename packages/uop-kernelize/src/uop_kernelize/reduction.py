@@ -10,12 +10,12 @@ Going across keeps each output's order of operations, so it serves exact numeric
 
 from __future__ import annotations
 
-from uop_ir import AxisKind, Op, UOp, substitute, toposort
+from uop_ir import AxisKind, Op, UOp, substitute
 from uop_kernelize.cost import L1_BYTES, MIN_PARALLEL_CYCLES, ceil_div, expression_cost
 from uop_kernelize.elementwise import access_cost, in_memory_order, vectors, write_cost
 from uop_kernelize.layout import strides
 from uop_kernelize.loops import Body, Box, Loops, identity, repeat, window_start
-from uop_kernelize.nest import ZERO, Nest, coalesce, extent, resolve, tidy_node, volume
+from uop_kernelize.nest import ZERO, Nest, coalesce, extent, resolve, tidy_node, views_in, volume
 from uop_kernelize.plain import plain
 
 # Going across reads this many rows side by side: few enough for the prefetcher to follow.
@@ -29,7 +29,7 @@ def reduction(nest: Nest, loops: Loops) -> Body:
     assert nest.term is not None
     any_order = may_reorder(nest, loops)
     nest = coalesce(nest, loops.ids, keep_fold_order=not any_order)
-    reads = [strides(view) for view in _term_reads(nest)]
+    reads = [strides(view) for view in views_in(nest.term)]
     work, finish = expression_cost(nest.roots[-1:]), expression_cost(nest.effects)
     length = volume(nest.fold_axes)
 
@@ -64,17 +64,15 @@ def fold_steps(box: Box, loops: Loops) -> tuple[list[UOp], dict[UOp, UOp]]:
         return box.inner, {}
     first, *others = box.inner
     step = loops.axis(tidy_node(-box.overlap + extent(first)))
+    if first in loops.limits:
+        loops.limit(step, loops.limits[first] - box.overlap)
     return [step, *others], {first: box.overlap + step}
-
-
-def _term_reads(nest: Nest) -> list[UOp]:
-    return [u.src[0] for u in toposort(nest.roots[-1:]) if u.op is Op.LOAD]
 
 
 def _across(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Body:
     assert nest.term is not None
     op, dtype, width = nest.fold_op, nest.term.dtype, loops.width(extent(lane))
-    outer = in_memory_order((axis for axis in nest.axes if axis is not lane), _term_reads(nest))
+    outer = in_memory_order((axis for axis in nest.axes if axis is not lane), views_in(nest.term))
     lanes = loops.axis(width, AxisKind.VECTOR)
     total = loops.scratch(dtype, width).at(lanes)
     update = total.store(total.load().apply(op, nest.term))
@@ -134,6 +132,8 @@ def _along(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Body:
         return values[0]
 
     part, step = parts.at(chain * width + lanes), loops.axis(whole // chains)
+    if lane in loops.limits:
+        loops.limit(step, loops.limits[lane] // (chains * width) + 1)
     row = add(part, [step, chain, lanes], (step * chains + chain) * width + lanes)
     if left := whole % chains:
         step = loops.axis(left)
@@ -147,7 +147,7 @@ def _along(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Body:
         [parts.at(ZERO.like(k)).load() for k in range(width)] + [odd.load()] * bool(rest)
     )
     others = in_memory_order(
-        (axis for axis in nest.fold_axes if axis is not lane), _term_reads(nest)
+        (axis for axis in nest.fold_axes if axis is not lane), views_in(nest.term)
     )
     body = [
         *repeat([chain, lanes], [part.store(identity(op, term.dtype))]),
@@ -156,4 +156,4 @@ def _along(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Body:
         *repeat([lanes], [parts.at(lanes).store(joined)] * (chains > 1)),
         *substitute(nest.effects, {nest.total: total}),
     ]
-    return loops.spread(in_memory_order(nest.axes, _term_reads(nest)), body, cycles)
+    return loops.spread(in_memory_order(nest.axes, views_in(nest.term)), body, cycles)

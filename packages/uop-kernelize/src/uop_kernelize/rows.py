@@ -101,7 +101,11 @@ def _join(first: Group, second: Group) -> Group | None:
     for nest in second.nests:
         views = [view for view in nest.reads if view.src[0] in shared]
         counts = frozenset(n for n in counts if _follow_rows(nest, views, n))
-    if not any(all(_is_worth_keeping(block, step) for step in steps) for block in shared):
+    # A contraction that is tiled already loses nothing when steps of other kinds join it.
+    with_products = [group for group in (first, second) if any(map(Product.of, group.nests))]
+    if not (len(with_products) == 1 and with_products[0].tiling) and not any(
+        all(_is_worth_keeping(block, step) for step in steps) for block in shared
+    ):
         return None
     tiling = next(_tilings(Group(steps), counts), None)
     return Group(steps, counts, tiling) if tiling else None

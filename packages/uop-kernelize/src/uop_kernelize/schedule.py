@@ -16,6 +16,7 @@ from uop_kernelize.cost import flops
 from uop_kernelize.elementwise import elementwise
 from uop_kernelize.layout import Layout, Layouts
 from uop_kernelize.loops import Body, Loops
+from uop_kernelize.masks import MaskSkipper
 from uop_kernelize.nest import ZERO, Nest, coalesce, extent, refine, unflatten, volume
 from uop_kernelize.plain import plain
 from uop_kernelize.product import Product, blockings
@@ -117,6 +118,7 @@ def _tiles(job: Job, tiling: Tiling, first: int, count: int, loops: Loops) -> Bo
     loops.layouts.open.update(scratch.values())
     threaded, loops.threaded = loops.threaded, False
     body: Body = []
+    skipping_masks = MaskSkipper(loops, schedule_nest)
     for nest in job.nests:
         row, axes = loops.axis(height), row_axes(nest, rows)
         offset = Linear.of(which) * period + Linear.of(tile) * height + Linear.of(row) + first
@@ -129,7 +131,7 @@ def _tiles(job: Job, tiling: Tiling, first: int, count: int, loops: Loops) -> Bo
         indices = unflatten(offset, [extent(axis) for axis in axes])
         nest = nest.rewritten(views).rewritten(dict(zip(axes, indices, strict=True)))
         inner = (row, *nest.axes[len(axes) :])
-        body += schedule_nest(replace(nest, axes=tuple(a for a in inner if a is not ZERO)), loops)
+        body += skipping_masks(replace(nest, axes=tuple(a for a in inner if a is not ZERO)))
     loops.threaded = threaded
     cycles = sum(nest.cycles for nest in job.nests) / LANES * count * height / period
     return loops.spread([which, tile], body, cycles)
