@@ -1,0 +1,145 @@
+"""Where a function finds the tensors that it was not given.
+
+A compiled step reads the tensors that its trace read. After `model.w = other` those are the wrong
+ones, so the trace also remembers each link on the way to them: here `model`'s attribute `w`. The
+links are found by a search through closures, globals, attributes and containers, and are checked
+on every call.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from operator import getitem
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from uop_tensor.engine.handle import Handle
+
+Link = tuple[Callable[[Any, Any], Any], Any, Any, Any]  # get(holder, key) is child
+
+MOST_OBJECTS = 200_000  # the search stops here, nearest first
+_PLAIN = frozenset((int, float, bool, str, bytes, type(None)))
+_LIBRARIES = sys.stdlib_module_names | {"numpy", "uop_ir"}
+
+
+class Reach:
+    """Everything that can be reached from `roots`, and the links that lead to each thing."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.objects = {id(root): root for root in roots}
+        self.incoming: dict[int, list[tuple[int, Link]]] = defaultdict(list)
+        todo = deque(self.objects.values())
+        while todo and len(self.objects) < MOST_OBJECTS:
+            parent = todo.popleft()
+            for link in _links(parent):
+                if type(child := link[3]) not in _PLAIN:
+                    self.incoming[id(child)].append((id(parent), link))
+                    if id(child) not in self.objects:
+                        self.objects[id(child)] = child
+                        todo.append(child)
+
+    def __contains__(self, thing: object) -> bool:
+        return id(thing) in self.objects
+
+    def routes_to(self, things: Iterable[object]) -> Routes:
+        todo = list({id(thing) for thing in things})
+        seen, links = set(todo), []
+        for child in todo:
+            for parent, link in self.incoming.get(child, ()):
+                links.append(link)
+                if parent not in seen:
+                    seen.add(parent)
+                    todo.append(parent)
+        lists = [x for x in map(self.objects.get, todo) if isinstance(x, list | dict | deque)]
+        fixed = (tuple, MethodType, functools.partial)
+        return Routes([x for x in links if not isinstance(x[1], fixed)], lists)
+
+
+class Routes:
+    """Links, and the lengths of the containers on them, as they once were."""
+
+    def __init__(self, links: list[Link], containers: list[Any]) -> None:
+        self.links, self.containers = links, containers
+        self.lengths = [*map(len, containers)]
+
+    def hold(self) -> bool:
+        try:
+            for get, holder, key, child in self.links:
+                if get(holder, key) is not child:
+                    return False
+        except (LookupError, AttributeError, ValueError):  # the last is an emptied closure cell
+            return False
+        return [*map(len, self.containers)] == self.lengths
+
+
+def _links(thing: Any) -> Iterator[Link]:
+    kind = type(thing)
+    if issubclass(kind, Handle):
+        return
+    if issubclass(kind, dict):
+        yield from _items(thing)
+    elif issubclass(kind, list | tuple | deque):
+        if len(thing) < 1000 or type(thing[0]) not in _PLAIN:  # else it is a data set
+            yield from ((getitem, thing, k, x) for k, x in enumerate(list(thing)))
+    elif kind is MethodType:
+        yield from _attributes(thing, ("__self__", "__func__"))
+    elif kind is functools.partial:
+        yield from _attributes(thing, ("func", "args", "keywords"))
+    elif kind is FunctionType:
+        yield from _function_links(thing)
+    elif kind in (staticmethod, classmethod, property):
+        yield from _attributes(thing, ("__func__", "fget"))
+    elif issubclass(kind, type):
+        if not _is_library(thing.__module__):
+            yield from _items(vars(thing))
+            yield from ((getitem, thing.__bases__, k, x) for k, x in enumerate(thing.__bases__))
+    elif kind is not ModuleType and (
+        not _is_library(kind.__module__) or kind.__name__ in ("SimpleNamespace", "Namespace")
+    ):
+        yield getitem, (kind,), 0, kind
+        # The link holds the object's dict and not the object, which is thus free to go.
+        with contextlib.suppress(AttributeError):
+            yield from _items(object.__getattribute__(thing, "__dict__"))
+        for base in kind.__mro__:
+            slots = vars(base).get("__slots__", ())
+            yield from _attributes(thing, [slots] if isinstance(slots, str) else slots)
+
+
+def _is_library(module: object) -> bool:
+    """Whether a module's own code is known to hold none of a user's tensors."""
+    name = str(module)
+    return name.partition(".")[0] in _LIBRARIES or name.startswith("uop_tensor.engine")
+
+
+def _items(mapping: Any, keys: Iterable[Any] | None = None) -> Iterator[Link]:
+    for key in list(mapping if keys is None else keys):
+        with contextlib.suppress(KeyError):
+            yield getitem, mapping, key, mapping[key]
+
+
+def _attributes(thing: object, names: Iterable[str]) -> Iterator[Link]:
+    for name in names:
+        with contextlib.suppress(AttributeError, ValueError):
+            yield getattr, thing, name, getattr(thing, name)
+
+
+def _function_links(function: FunctionType) -> Iterator[Link]:
+    for cell in function.__closure__ or ():
+        yield from _attributes(cell, ["cell_contents"])
+    yield from _attributes(function, ("__defaults__", "__kwdefaults__"))
+    yield from _items(vars(function))
+    module = str(function.__globals__.get("__name__"))
+    if _is_library(module) or module.startswith("uop_tensor"):
+        return
+    codes = [function.__code__]
+    for code in codes:
+        codes += [x for x in code.co_consts if isinstance(x, CodeType)]
+    names = {name for code in codes for name in code.co_names}
+    for link in _items(function.__globals__, names & function.__globals__.keys()):
+        yield link
+        if type(inner := link[3]) is ModuleType and not _is_library(inner.__name__):
+            yield from _items(vars(inner), names & vars(inner).keys())

@@ -1,0 +1,136 @@
+"""Reading, assigning and stepping, each all or nothing.
+
+An assignment takes effect at once, but its value is computed with the thread's next plan. So state
+that nobody reads, such as running statistics, shares the step's work and never piles up. If that
+plan fails, the updates that belong to the step are taken back.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from numpy.typing import NDArray
+
+from uop_tensor.engine import random
+from uop_tensor.engine.handle import rebind, state, value_of
+from uop_tensor.engine.run import compute
+from uop_tensor.engine.value import Value
+
+if TYPE_CHECKING:
+    from uop_tensor.tensor import Tensor
+
+MOST_ASSIGNS = 4  # to one tensor in one step, before they are computed without being asked for
+MOST_PENDING = 4096
+
+
+class Pending(NamedTuple):
+    """`target` was `old`, and is now the lazy `new`.
+
+    After a failure, a "state" update is always taken back, an "assign" only if it cannot be
+    computed, and a "gradient" is left to raise when it is read.
+    """
+
+    target: weakref.ref[Tensor]
+    old: Value
+    new: Value
+    kind: Literal["assign", "state", "gradient"]
+    epoch: int
+
+
+def realize(values: Sequence[Value], updates: Sequence[tuple[Tensor, Value]] = ()) -> None:
+    """Compute `values`, the `updates` and all that is pending as one plan; then assign."""
+    pending = state.pending
+    wanted = [*[new for _, new in updates], *values]
+    if pending:
+        wanted += [p.new for p in pending if (t := p.target()) is not None and t._value is p.new]
+        state.pending, state.assigned = [], {}
+    roots = list({x: None for x in wanted if x.block is None})
+    try:
+        blocks = compute(roots)
+    except BaseException as error:
+        _take_back(pending, isinstance(error, IndexError | ZeroDivisionError | ValueError))
+        raise
+    state.draws.clear()
+    for root, block in zip(roots, blocks, strict=True):
+        root.block = block
+    for target, new in updates:
+        rebind(target, new)
+    # Last, since what history is worth keeping depends on which parameters have moved on.
+    for root, block in zip(roots, blocks, strict=True):
+        root.fill(block)
+
+
+def _take_back(pending: list[Pending], faulted: bool) -> None:
+    random.take_back()
+    assigns = [p for p in pending if p.kind == "assign"]
+    undone = [p for p in pending if p.kind == "state"]
+    for epoch in sorted({p.epoch for p in assigns}) if faulted else ():
+        roots = [p.new for p in assigns if p.epoch == epoch and p.new.block is None]
+        try:
+            for root, block in zip(roots, compute(roots), strict=True):
+                root.fill(block)
+        except (IndexError, ZeroDivisionError, ValueError):
+            undone += [p for p in assigns if p.epoch >= epoch]
+            break
+    before: dict[Value, Value] = {}
+    for p in undone:
+        before[p.new] = before.get(p.old, p.old)
+    for p in undone:
+        if (target := p.target()) is not None and target._value is p.new:
+            rebind(target, before[p.new])
+
+
+def read(tensor: Tensor) -> NDArray[Any]:
+    """A tensor's data, in its shape: not a copy, and valid while the tensor keeps this value."""
+    value = value_of(tensor)
+    if value.block is None:
+        if state.symbolic:  # only a constant has a value here; for any other this raises
+            value.block = compute([value])[0]
+        else:
+            realize([value])
+    assert value.block is not None
+    return value.block.array.reshape(value.type[1])
+
+
+def fitted(target: Tensor, new: Tensor) -> Value:
+    """The value of `new`, in the type of `target`."""
+    value = value_of(new)
+    if value.type == target._value.type:
+        return value
+    if new.shape != target.shape:
+        raise ValueError(f"assign: the tensor has shape {target.shape}, the value {new.shape}")
+    return value_of(new.cast(target.dtype))
+
+
+def assign(target: Tensor, new: Tensor, kind: Literal["assign", "state"] = "assign") -> None:
+    value = fitted(target, new)
+    if state.symbolic or value.block is not None:
+        rebind(target, value)
+        return
+    epoch, count = state.assigned.get(id(target), (state.epoch, 0))
+    if epoch != state.epoch or count >= MOST_ASSIGNS or len(state.pending) >= MOST_PENDING:
+        realize(())
+        count = 0
+    old, now = target._value, rebind(target, value)
+    state.assigned[id(target)] = (state.epoch, count + 1)
+    state.pending.append(Pending(weakref.ref(target), old, now, kind, state.epoch))
+
+
+def defer(target: Tensor, new: Tensor) -> None:
+    """Update state that belongs to the current step, and is taken back if that fails."""
+    assign(target, new, "state")
+
+
+def commit(updates: Iterable[tuple[Tensor, Tensor]], extra: Iterable[Tensor] = ()) -> None:
+    """Compute each (target, new) pair and the `extra` tensors as one plan; then assign."""
+    values = [(target, fitted(target, new)) for target, new in updates]
+    wanted = [value_of(x) for x in extra]
+    if not state.symbolic:
+        realize(wanted, values)
+        return
+    for target, value in values:
+        rebind(target, value)
+    if state.trace is not None:
+        state.trace.wanted += wanted

@@ -1,0 +1,122 @@
+"""Applying an operation. Its Python runs once for each signature; after that it is only recorded.
+
+`apply` takes a function on `UOp`s, and `traced` one on tensors. Either checks its arguments as it
+runs, so a mistake raises at the line that made it, and is not cached.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from uop_ir import DType, UOp
+from uop_ir.dtype import Scalar
+from uop_tensor.engine.cache import Cache
+from uop_tensor.engine.handle import Handle, state, value_of, wrap
+from uop_tensor.engine.realize import realize
+from uop_tensor.engine.value import Recipe, Value, Walk, number_value, params_for
+
+if TYPE_CHECKING:
+    from uop_tensor.tensor import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# A chain of this many operations is computed without being asked for, so that a running total
+# that nobody reads does not grow for ever. A forward pass of 30 transformer blocks is under it.
+DEEPEST = 1200
+
+_recipes: Cache[Recipe] = Cache(16384)
+_traces: Cache[tuple[Recipe, bool]] = Cache(4096)
+
+
+def record(recipe: Recipe, src: Sequence[Value]) -> Value:
+    tracked, depth = False, 0
+    for x in src:
+        if x.tracked:
+            tracked = True
+        if x.depth > depth:
+            depth = x.depth
+    if depth >= DEEPEST and not state.symbolic:
+        realize([x for x in src if x.depth > DEEPEST // 2])
+        depth = max(x.depth for x in src)
+    if tracked and (state.no_grad or True not in recipe.differentiable):
+        tracked = False
+    return Value(recipe.types[0], recipe, tuple(src), tracked, depth + 1)
+
+
+def outputs_of(application: Value) -> list[Value]:
+    recipe, src, tracked = application.op, (application,), application.tracked
+    assert isinstance(recipe, Recipe)
+    return [
+        Value(type, k, src, tracked and recipe.differentiable[k], application.depth)
+        for k, type in enumerate(recipe.types)
+    ]
+
+
+def apply(build: Callable[..., UOp], operands: Sequence[Tensor], *settings: Hashable) -> Tensor:
+    """Record `build(*operands as nodes, *settings)`."""
+    try:
+        src = [x._value for x in operands] if state.trace is None else [*map(value_of, operands)]
+    except AttributeError:
+        stranger = next(x for x in operands if not isinstance(x, Handle))
+        raise TypeError(f"expected a Tensor, not {type(stranger).__name__}") from None
+    key = (build, settings, *[x.type for x in src])
+    if (recipe := _recipes.young.get(key) or _recipes.get(key)) is None:
+        params = [UOp.param(k, *x.type) for k, x in enumerate(src)]
+        recipe = _recipes.put(key, Recipe(params, [build(*params, *settings)]))
+    return wrap(record(recipe, src))
+
+
+def interned(params: Sequence[UOp], outputs: Sequence[UOp]) -> Recipe:
+    key = (tuple(params), tuple(outputs))
+    return _recipes.get(key) or _recipes.put(key, Recipe(params, outputs))
+
+
+def number(value: Scalar, dtype: DType) -> Tensor:
+    """A Python number as a scalar operand: a constant until it is seen to change, then data."""
+    return wrap(number_value(value, dtype))
+
+
+def traced(function: Callable[P, R]) -> Callable[P, R]:
+    """Make a pure function from tensors to a tensor, or a tuple of them, cost one operation.
+
+    Its other arguments must be hashable, and each new value of one traces it again.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **named: Any) -> Any:
+        given = (*args, *named.values()) if named else args
+        src = [value_of(x) for x in given if isinstance(x, Handle)]  # type: ignore[arg-type]
+        signature = [x._value.type if isinstance(x, Handle) else x for x in given]
+        key = (function, *signature, *named)
+        recipe, several = _traces.get(key) or _traces.put(key, _trace(function, args, named))
+        value = record(recipe, src)
+        return tuple(map(wrap, outputs_of(value))) if several else wrap(value)
+
+    return call
+
+
+def _trace(
+    function: Callable[..., Any], args: Sequence[Any], named: dict[str, Any]
+) -> tuple[Recipe, bool]:
+    holes: list[Value] = []
+
+    def hole(x: Any) -> Any:
+        if not isinstance(x, Handle):
+            return x
+        holes.append(Value(x._value.type, tracked=x._value.type[0].is_float))
+        return wrap(holes[-1])
+
+    outside = state.trace, state.symbolic, state.no_grad
+    state.trace, state.symbolic, state.no_grad = None, True, 0
+    try:
+        result = function(*map(hole, args), **{name: hole(x) for name, x in named.items()})
+    finally:
+        state.trace, state.symbolic, state.no_grad = outside
+    several = isinstance(result, tuple)
+    walk, params = Walk([y._value for y in (result if several else [result])]), params_for(holes)
+    if any(x not in params for x in walk.inputs):
+        raise TypeError(f"{function.__name__} is traced, so each tensor must be an argument")
+    return Recipe(list(params.values()), walk.lower(params, detach=True)), several

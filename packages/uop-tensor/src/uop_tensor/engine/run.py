@@ -1,0 +1,95 @@
+"""From a record to numbers: find or compile its plan, and run that into fresh blocks."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import uop_ir
+from uop_ir import FaultError, Graph, Op, transform
+from uop_tensor.engine.cache import StructureCache
+from uop_tensor.engine.memory import Block, allocate
+from uop_tensor.engine.value import Value, Walk, params_for
+from uop_tensor.errors import JitError
+
+if TYPE_CHECKING:
+    from uop_ir import Settings
+
+_FAULTS: dict[str, type[Exception]] = {"index": IndexError, "division": ZeroDivisionError}
+
+
+class Step:
+    """A compiled plan. Its buffers are one for each operand, then one for each result."""
+
+    def __init__(self, walk: Walk, operands: Sequence[Value]) -> None:
+        self.compiled = uop_ir.compile(graph_of(walk, operands), default_numerics="fast")
+        self.results = [(root.type[0], math.prod(root.type[1])) for root in walk.roots]
+
+    def __call__(self, arrays: list[NDArray[Any]], debug: int, started: float) -> list[Block]:
+        blocks = [allocate(dtype, size) for dtype, size in self.results]
+        buffers = arrays + [block.array for block in blocks]
+        try:
+            if debug:
+                self._run_aloud(buffers, debug, started)
+            else:
+                self.compiled.run(buffers)
+        except FaultError as fault:
+            raise _FAULTS.get(fault.kind, ValueError)(str(fault)) from None
+        return blocks
+
+    def _run_aloud(self, buffers: list[NDArray[Any]], debug: int, started: float) -> None:
+        kernels, scheduled = self.compiled.plan.kernels, perf_counter()
+        lines, failed = [], False
+        for k, kernel in enumerate(kernels if debug >= 2 else ()):
+            before = perf_counter()
+            failed |= self.compiled.program.run(buffers, k, k + 1) >= 0
+            seconds = max(perf_counter() - before, 1e-9)
+            speed = f"{seconds * 1e3:9.3f} ms {kernel.note.flops / seconds / 1e9:8.2f} GFLOP/s"
+            lines.append(f"  {kernel.name:<28}{speed}  {kernel.note.ops}".rstrip())
+        if debug < 2 or failed:  # only a whole run puts a fault into words
+            self.compiled.run(buffers)
+        schedule, run = (scheduled - started) * 1e3, (perf_counter() - scheduled) * 1e3
+        summary = f"realize: {len(kernels)} kernels, schedule {schedule:.2f} ms, run {run:.2f} ms"
+        print(summary, *lines, sep="\n", file=sys.stderr)
+
+
+steps: StructureCache[Step] = StructureCache(256)
+
+
+def graph_of(walk: Walk, operands: Sequence[Value]) -> Graph:
+    params = params_for(operands)
+    outputs = transform(walk.lower(params), lambda u: u.src[0] if u.op is Op.DETACH else None)
+    return Graph.of(list(params.values()), outputs)
+
+
+def find_step(walk: Walk, settings: Settings) -> tuple[Step, list[Value]]:
+    return steps.find(walk, settings, lambda operands: Step(walk, operands))
+
+
+def array_of(value: Value) -> NDArray[Any]:
+    if value.block is not None:
+        return value.block.array
+    if value.number is not None:
+        dtype = value.type[0]
+        return np.array([dtype.convert(value.number)], dtype.numpy)
+    raise JitError(
+        "this tensor has no value, because it depends on the inputs of a function under `jit`. "
+        "Return it from that function, and call item(), numpy() or bool() on the result"
+    )
+
+
+def compute(roots: Sequence[Value]) -> list[Block]:
+    """The data of `roots`, from one plan. No value is changed."""
+    if not roots:
+        return []
+    started, settings, walk = perf_counter(), uop_ir.settings(), Walk(roots)
+    arrays = [array_of(x) for x in walk.inputs]
+    step, operands = find_step(walk, settings)
+    arrays += [array_of(x) for x in operands[len(arrays) :]]
+    return step(arrays, settings.debug, started)

@@ -1,0 +1,94 @@
+"""One run of a `jit` function on placeholders, and what it touched.
+
+Each tensor from outside gets a stand-in, which takes all reads and writes. So tracing changes
+nothing, and afterwards the stand-ins say what the step reads, assigns and leaves in `.grad`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from uop_ir import DType, dtypes
+from uop_tensor.engine.handle import wrap
+from uop_tensor.engine.random import next_key
+from uop_tensor.engine.value import Leaf, Value
+from uop_tensor.errors import JitError
+
+if TYPE_CHECKING:
+    from uop_tensor.tensor import Tensor
+
+
+class Outsider:
+    """A tensor from outside: an argument, one that is captured, or the gradient of either."""
+
+    def __init__(self, tensor: Tensor, position: int) -> None:
+        self.tensor, self.position = tensor, position
+        real = tensor._value
+        self.placeholder = Value(real.type, tracked=real.tracked)
+        self.stand_in = wrap(self.placeholder)
+        if real.leaf is not None:
+            self.placeholder.leaf = Leaf(self.stand_in)
+        self.grad_of: Outsider | None = None
+        self.grad_read = self.grad_written = False
+
+    @property
+    def assigned(self) -> bool:
+        return self.stand_in._value is not self.placeholder
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.own: dict[int, Tensor] = {}  # by id, each tensor made during the trace
+        self.outsiders: list[Outsider] = []
+        self.known: dict[int, Outsider] = {}  # by the id of the tensor, and of its stand-in
+        self.captured: set[int] = set()  # the positions of those that the function found itself
+        self.host: list[tuple[Value, Callable[[], Any]]] = []
+        self.effects: list[Callable[[], None]] = []
+        self.locals: dict[Any, Any] = {}  # for layers and optimizers to keep notes in
+        self.wanted: list[Value] = []  # asked to be realized, so their checks must be made
+
+    def admit(self, tensor: Tensor) -> Outsider:
+        if (outsider := self.known.get(id(tensor))) is None:
+            outsider = Outsider(tensor, len(self.outsiders))
+            self.outsiders.append(outsider)
+            self.known[id(tensor)] = self.known[id(outsider.stand_in)] = outsider
+        return outsider
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self.own:
+            return tensor
+        outsider = self.admit(tensor)
+        self.captured.add(outsider.position)
+        return outsider.stand_in
+
+    def grad_of(self, tensor: Tensor) -> Tensor | None:
+        holder = self.stand_in(tensor)
+        outsider = self.known.get(id(holder))
+        if outsider is not None and not (outsider.grad_read or outsider.grad_written):
+            outsider.grad_read = True
+            if (grad := outsider.tensor._grad) is not None:
+                inner = Outsider(wrap(grad._value.alias()), len(self.outsiders))
+                inner.grad_of, holder._grad = outsider, wrap(inner.placeholder)
+                self.outsiders.append(inner)
+        return holder._grad
+
+    def set_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
+        holder = self.stand_in(tensor)
+        holder._grad = None if grad is None else self.stand_in(grad)
+        if (outsider := self.known.get(id(holder))) is not None:
+            outsider.grad_written = True
+
+    def host_input(self, read: Callable[[], Any], dtype: DType) -> Value:
+        shape = (2,) if read is next_key and dtype is dtypes.i32 else np.shape(read())
+        self.host.append((Value((dtype, shape)), read))
+        return self.host[-1][0]
+
+    def check_gradient_stops(self, reached: Iterable[Value], targets: Container[Value]) -> None:
+        if any(x.leaf is None and x not in targets for x in reached):
+            raise JitError(
+                "backward under `jit` reached a tensor that was computed from parameters outside "
+                "the function. Compute it inside, or detach() it"
+            )

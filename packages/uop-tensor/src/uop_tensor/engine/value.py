@@ -1,0 +1,214 @@
+"""The record of a lazy computation, and its translation into a `UOp` graph.
+
+A tensor operation stands for many nodes, and a training loop asks for the same ones every step.
+So each operation is built once, as a `Recipe` over placeholders, and using it only records a
+`Value`: a recipe and its operands. The nodes are put together when no compiled plan fits.
+
+    (x @ w).relu()    records    Value(relu, Value(matmul, x, w))
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from uop_ir import DType, Op, UOp, substitute, toposort
+from uop_ir.dtype import Scalar
+from uop_tensor.engine.memory import Block
+
+if TYPE_CHECKING:
+    from uop_tensor.tensor import Tensor
+
+Shape = tuple[int, ...]
+Type = tuple[DType, Shape]
+
+
+class Recipe:
+    """The graphs `outputs`, over `params`. Recipes are cached, so they compare by identity."""
+
+    __slots__ = ("differentiable", "outputs", "params", "types")
+
+    def __init__(self, params: Sequence[UOp], outputs: Sequence[UOp]) -> None:
+        self.params, self.outputs = tuple(params), tuple(outputs)
+        self.types = [(y.dtype, y.shape) for y in outputs]
+        self.differentiable = [y.dtype.is_float and y.op is not Op.DETACH for y in outputs]
+
+    def bind(self, operands: Sequence[UOp]) -> list[UOp]:
+        return substitute(self.outputs, dict(zip(self.params, operands, strict=True)))
+
+
+class Leaf:
+    """The mark on a parameter's present value. `assign` retires it and makes a new one."""
+
+    __slots__ = ("owner", "readers", "retired")
+
+    def __init__(self, owner: Tensor) -> None:
+        self.owner = weakref.ref(owner)
+        self.retired = False
+        self.readers: weakref.WeakSet[Value] | None = None  # realized values that keep it alive
+
+    @property
+    def is_current(self) -> bool:
+        return not self.retired and self.owner() is not None
+
+    def retire(self) -> None:
+        self.retired = True
+        if self.readers:
+            for value in list(self.readers):
+                if not any(leaf.is_current for leaf in value.reaches):
+                    value.forget_history()
+
+
+class Value:
+    """One of five things:
+
+        a recipe applied     `op` is the recipe and `src` its operands
+        one of its outputs   `op` is the position and `src` holds the application
+        data                 `block` holds it. Either of the above becomes data when it is realized
+        a Python number      `number`
+        a placeholder        none of these, while a function is traced
+
+    A `tracked` value is a parameter's, with a `leaf`, or was computed from one outside `no_grad`.
+    It keeps its `src` when realized, for as long as one of the leaves that it `reaches` is current.
+    """
+
+    __slots__ = (
+        *("__weakref__", "block", "depth", "leaf", "number"),
+        *("op", "reaches", "src", "tracked", "type"),
+    )
+
+    def __init__(
+        self,
+        type: Type,
+        op: Recipe | int | None = None,
+        src: tuple[Value, ...] = (),
+        tracked: bool = False,
+        depth: int = 0,
+        block: Block | None = None,
+    ) -> None:
+        self.type, self.op, self.src = type, op, src
+        self.tracked, self.depth, self.block = tracked, depth, block
+        self.number: Scalar | None = None
+        self.leaf: Leaf | None = None
+        self.reaches: Sequence[Leaf] = ()
+
+    def alias(self) -> Value:
+        """An equal value, through which no gradient flows."""
+        if self.block is not None:
+            return Value(self.type, block=self.block)
+        return Value(self.type, 0, (self,), False, self.depth + 1)
+
+    def fill(self, block: Block) -> None:
+        """Become data. Everything already recorded on top of this value now starts from it."""
+        self.block, self.depth = block, 0
+        if self.leaf is not None or not self.tracked:
+            self.src = ()
+        else:
+            self.keep_history(self._current_leaves())
+
+    def keep_history(self, leaves: Sequence[Leaf]) -> None:
+        self.reaches = leaves
+        for leaf in leaves:
+            if leaf.readers is None:
+                leaf.readers = weakref.WeakSet()
+            leaf.readers.add(self)
+        if not leaves:
+            self.forget_history()
+
+    def forget_history(self) -> None:
+        self.tracked, self.src, self.reaches = False, (), ()
+
+    def _current_leaves(self) -> list[Leaf]:
+        leaves: set[Leaf] = set()
+        seen, todo = {self}, [self]
+        for value in todo:
+            if value.leaf is not None:
+                leaves.add(value.leaf)
+            elif value.reaches:
+                leaves.update(value.reaches)
+            else:
+                for x in value.src:
+                    if x.tracked and x not in seen:
+                        seen.add(x)
+                        todo.append(x)
+        return [leaf for leaf in leaves if leaf.is_current]
+
+
+def number_value(number: Scalar, dtype: DType) -> Value:
+    value = Value((dtype, ()))
+    value.number = number
+    return value
+
+
+def is_known(value: Value) -> bool:
+    """Where a computation starts: at data, a number or a placeholder."""
+    return value.block is not None or value.op is None
+
+
+class Walk:
+    """The record between `roots` and the values at which `stops` is true.
+
+    Two walks with equal `key` differ only in the data of their `inputs` and in their `numbers`.
+    """
+
+    __slots__ = ("edges", "inputs", "key", "numbers", "roots")
+
+    def __init__(self, roots: Sequence[Value], stops: Callable[[Value], bool] = is_known) -> None:
+        place: dict[Value, int] = {}
+        key: list[Any] = [len(roots), *[place.setdefault(root, len(place)) for root in roots]]
+        edges: dict[Value, tuple[Value, ...]] = {}
+        inputs: list[Value] = []
+        numbers: list[Value] = []
+        order, note = list(place), key.append
+        for value in order:
+            src = value.src  # read first: another thread may be realizing this value
+            if value.number is not None:
+                numbers.append(value)
+                note(value.type[0])
+            elif stops(value):
+                inputs.append(value)
+                note(value.type)
+            else:
+                edges[value] = src
+                note(value.op)
+                for x in src:
+                    if (k := place.get(x)) is None:
+                        k = place[x] = len(order)
+                        order.append(x)
+                    note(k)
+        self.roots, self.key = roots, tuple(key)
+        self.edges, self.inputs, self.numbers = edges, inputs, numbers
+
+    def lower(self, given: Mapping[Value, UOp], *, detach: bool = False) -> list[UOp]:
+        """The roots as graphs, over the nodes `given` for the inputs and perhaps some numbers.
+
+        With `detach`, the graph marks each place where the record stops a gradient.
+        """
+        nodes = {x: [constant(x)] for x in self.numbers} | {x: [u] for x, u in given.items()}
+        in_order: Any = toposort
+        for value in in_order(self.roots, lambda x: self.edges.get(x, ())):
+            if value in nodes:
+                continue
+            src = self.edges[value]
+            if isinstance(value.op, Recipe):
+                found = value.op.bind([nodes[x][0] for x in src])
+            else:
+                found = [nodes[src[0]][value.op]]
+            if detach and (value.leaf or not value.tracked) and any(x.tracked for x in src):
+                found = [detached(y) for y in found]
+            nodes[value] = found
+        return [nodes[root][0] for root in self.roots]
+
+
+def constant(value: Value) -> UOp:
+    assert value.number is not None
+    return UOp.const(value.number, value.type[0])
+
+
+def detached(x: UOp) -> UOp:
+    return UOp(Op.DETACH, (x,)) if x.dtype.is_float and x.op is not Op.DETACH else x
+
+
+def params_for(values: Sequence[Value]) -> dict[Value, UOp]:
+    return {x: UOp.param(k, *x.type) for k, x in enumerate(values)}

@@ -1,0 +1,11 @@
+"""The errors that are particular to tensors."""
+
+from uop_ir import UopError
+
+
+class GradientError(UopError, ValueError, RuntimeError):
+    """A gradient that cannot be taken. It is also a `RuntimeError`, as in PyTorch."""
+
+
+class JitError(UopError, RuntimeError):
+    """Something that a `jit` function cannot do."""

@@ -1,0 +1,43 @@
+"""What layers and optimizers use of the engine. It is not public, and may change."""
+
+from collections.abc import Callable
+from typing import Any
+
+from uop_tensor.engine.handle import state
+from uop_tensor.engine.random import random_state, set_random_state
+from uop_tensor.engine.realize import commit, defer
+from uop_tensor.engine.record import traced
+from uop_tensor.ops.create import adopt, host_data
+from uop_tensor.protocols import peek
+
+__all__ = [
+    "adopt",
+    "after_step",
+    "commit",
+    "defer",
+    "host_data",
+    "peek",
+    "random_state",
+    "set_random_state",
+    "trace_locals",
+    "traced",
+    "tracing",
+]
+
+
+def tracing() -> bool:
+    """Whether a `jit` function is being traced on this thread."""
+    return state.trace is not None
+
+
+def trace_locals() -> dict[Any, Any]:
+    """A dict that lasts as long as the current trace; outside one, a new dict."""
+    return {} if state.trace is None else state.trace.locals
+
+
+def after_step(effect: Callable[[], None]) -> None:
+    """Call `effect` now; or, under `jit`, after each call that succeeds."""
+    if state.trace is None:
+        effect()
+    else:
+        state.trace.effects.append(effect)

@@ -1,0 +1,317 @@
+"""Operations along axes: sums and extremes, statistics, softmax, scans and sorting."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from uop_ir import DType, Op, UOp, dtypes
+from uop_tensor.engine.record import apply
+from uop_tensor.engine.value import Shape, detached
+from uop_tensor.ops.indexing import gathered
+from uop_tensor.ops.rules import (
+    Axes,
+    axes_of,
+    axis_of,
+    choose,
+    either,
+    equal,
+    fold,
+    is_nan,
+    move_axis,
+    positions,
+    real,
+    real_type,
+    working,
+)
+
+if TYPE_CHECKING:
+    from uop_tensor.tensor import Tensor
+
+
+class Ranked(NamedTuple):
+    """What `sort` and `topk` give: elements, and the i64 positions that they came from."""
+
+    values: Tensor
+    indices: Tensor
+
+
+def _reduce(x: UOp, rule: Callable[..., UOp], axes: Axes, keep: bool, *more: object) -> UOp:
+    """Every rule keeps its axes, and here they are dropped. So `x.mean(-1)` shares its nodes with
+    the mean inside `x.var(-1)`."""
+    chosen = axes_of(axes, len(x.shape))
+    y = rule(x, chosen, *more)
+    return y if keep else y.reshape(tuple(n for k, n in enumerate(x.shape) if k not in chosen))
+
+
+def _accumulator(x: UOp) -> tuple[UOp, DType]:
+    """`x` in the type that it is added up in, and the type of the result."""
+    return (working(x), x.dtype) if x.dtype.is_float else (x.cast(dtypes.i64), dtypes.i64)
+
+
+def _total(x: UOp, axes: Shape, op: Op) -> UOp:
+    wide, dtype = _accumulator(x)
+    return fold(wide, op, axes, True).cast(dtype)
+
+
+def sum(
+    x: Tensor,
+    axis: Axes = None,
+    keepdim: bool = False,
+    *,
+    dim: Axes = None,
+    dtype: DType | None = None,
+) -> Tensor:
+    """The sum. Integers and bools give i64."""
+    y = apply(_reduce, (x.cast(dtype) if dtype else x,), _total, either(axis, dim), keepdim, Op.ADD)
+    return y.cast(dtype) if dtype else y
+
+
+def prod(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    """The product. Integers and bools give i64."""
+    return apply(_reduce, (x,), _total, either(axis, dim), keepdim, Op.MUL)
+
+
+def _mirrored(x: UOp) -> UOp:
+    """`x` in the opposite order. For integers that is ~x, since -x overflows at the least one."""
+    return -x if x.dtype.is_float else x ^ -1
+
+
+def _extreme(x: UOp, axes: Shape, least: bool) -> UOp:
+    if 0 in [x.shape[k] for k in axes]:
+        raise ValueError(f"an empty axis of {x.shape} has no {'minimum' if least else 'maximum'}")
+    y = fold(_mirrored(working(x)) if least else working(x), Op.MAX, axes, True)
+    return (_mirrored(y) if least else y).cast(x.dtype)
+
+
+def max(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    """The greatest value; NaN if there is one. Ties share the gradient."""
+    return apply(_reduce, (x,), _extreme, either(axis, dim), keepdim, False)
+
+
+def min(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    """The least value; NaN if there is one. Ties share the gradient."""
+    return apply(_reduce, (x,), _extreme, either(axis, dim), keepdim, True)
+
+
+def _exists(x: UOp, axes: Shape, zero: bool) -> UOp:
+    """Whether some element is nonzero; or, with `zero`, whether none is zero."""
+    found = (equal(working(x), 0) ^ (not zero)).cast(dtypes.i32)
+    return equal(fold(found, Op.MAX if x.size else Op.ADD, axes, True), 0) ^ (not zero)
+
+
+def any(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    """Whether some element is nonzero."""
+    return apply(_reduce, (x,), _exists, either(axis, dim), keepdim, False)
+
+
+def all(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    """Whether every element is nonzero."""
+    return apply(_reduce, (x,), _exists, either(axis, dim), keepdim, True)
+
+
+def average(x: UOp, axes: Shape, correction: float = 0) -> UOp:
+    count = builtins.max(math.prod(x.shape[k] for k in axes) - correction, 0)
+    return fold(x, Op.ADD, axes, True).apply(Op.FDIV, count)
+
+
+def centred(x: UOp, axes: Shape) -> UOp:
+    return x - average(x, axes).expand(x.shape)
+
+
+def _mean(x: UOp, axes: Shape) -> UOp:
+    return average(real(x), axes).cast(real_type(x.dtype))
+
+
+def mean(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    """The average. Integers give f32."""
+    return apply(_reduce, (x,), _mean, either(axis, dim), keepdim)
+
+
+def _root(x: UOp) -> UOp:
+    """A square root whose gradient at 0 is 0, as a length's is taken to be."""
+    return choose(equal(x, 0), 0, choose(equal(x, 0), 1, x).apply(Op.SQRT))
+
+
+def _spread(x: UOp, axes: Shape, correction: float, root: bool) -> UOp:
+    deviation = centred(real(x), axes)
+    variance = average(deviation * deviation, axes, correction)
+    return (_root(variance) if root else variance).cast(real_type(x.dtype))
+
+
+def var(
+    x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None, correction: float = 0
+) -> Tensor:
+    """The sum of squared deviations, over n - correction: biased by default."""
+    return apply(_reduce, (x,), _spread, either(axis, dim), keepdim, correction, False)
+
+
+def std(
+    x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None, correction: float = 0
+) -> Tensor:
+    """The square root of `var`."""
+    return apply(_reduce, (x,), _spread, either(axis, dim), keepdim, correction, True)
+
+
+def norm(
+    x: Tensor, p: float = 2, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None
+) -> Tensor:
+    """The vector p-norm, for p of 1, 2 or infinity."""
+    return apply(_reduce, (x,), _norm, either(axis, dim), keepdim, p)
+
+
+def _norm(x: UOp, axes: Shape, p: float) -> UOp:
+    if p not in (1, 2, math.inf):
+        raise ValueError(f"norm: p must be 1, 2 or inf, not {p!r}")
+    if p == 2:
+        y = _root(fold(real(x) * real(x), Op.ADD, axes, True))
+    else:
+        size = real(x).apply(Op.ABS)
+        y = fold(size, Op.ADD, axes, True) if p == 1 else _extreme(size, axes, False)
+    return y.cast(real_type(x.dtype))
+
+
+def _position(x: UOp, axes: Shape, least: bool) -> UOp:
+    kept = tuple(1 if k in axes else n for k, n in enumerate(x.shape))
+    if len(axes) != 1:
+        if len(axes) != len(x.shape):
+            raise ValueError("argmax and argmin take one axis, or None for the flattened tensor")
+        x, axes = x.reshape((x.size,)), (0,)
+    x = detached(working(x))
+    hit = equal(x, _extreme(x, axes, least).expand(x.shape))
+    hit = hit.apply(Op.OR, is_nan(x)) if x.dtype.is_float else hit
+    found = hit.where(positions(x.shape, axes[0]), x.shape[axes[0]] - 1)
+    return _extreme(found, axes, True).reshape(kept)
+
+
+def argmax(
+    x: Tensor, axis: int | None = -1, keepdim: bool = False, *, dim: int | None = None
+) -> Tensor:
+    """The i32 position of the first greatest element, or of the first NaN."""
+    return apply(_reduce, (x,), _position, either(axis, dim), keepdim, False)
+
+
+def argmin(
+    x: Tensor, axis: int | None = -1, keepdim: bool = False, *, dim: int | None = None
+) -> Tensor:
+    """The i32 position of the first least element, or of the first NaN."""
+    return apply(_reduce, (x,), _position, either(axis, dim), keepdim, True)
+
+
+def peak(x: UOp, axes: Shape) -> UOp:
+    """What to subtract before `exp`. It cancels in the result, so it needs no gradient."""
+    return detached(fold(x, Op.MAX if x.size else Op.ADD, axes, True))
+
+
+def finite_peak(x: UOp, axes: Shape) -> UOp:
+    top = peak(x, axes)
+    return choose(equal(top.apply(Op.ABS), math.inf), 0, top)
+
+
+def softmaxed(x: UOp, axes: Shape) -> UOp:
+    powers = (real(x) - peak(real(x), axes).expand(x.shape)).apply(Op.EXP)
+    share = fold(powers, Op.ADD, axes, True).apply(Op.RECIP)  # of a sum in [1, n]: no overflow
+    return (powers * share.expand(x.shape)).cast(real_type(x.dtype))
+
+
+def log_softmaxed(x: UOp, axes: Shape) -> UOp:
+    shifted = real(x) - peak(real(x), axes).expand(x.shape)
+    total = fold(shifted.apply(Op.EXP), Op.ADD, axes, True)
+    return (shifted - total.apply(Op.LOG).expand(x.shape)).cast(real_type(x.dtype))
+
+
+def _logsumexp(x: UOp, axes: Shape) -> UOp:
+    top = finite_peak(real(x), axes)
+    total = fold((real(x) - top.expand(x.shape)).apply(Op.EXP), Op.ADD, axes, True)
+    return (total.apply(Op.LOG) + top).cast(real_type(x.dtype))
+
+
+def softmax(x: Tensor, axis: Axes = -1, *, dim: Axes = None) -> Tensor:
+    """exp(x) over its sum along `axis`."""
+    return apply(_reduce, (x,), softmaxed, either(axis, dim), True)
+
+
+def log_softmax(x: Tensor, axis: Axes = -1, *, dim: Axes = None) -> Tensor:
+    """The logarithm of `softmax`, without underflow."""
+    return apply(_reduce, (x,), log_softmaxed, either(axis, dim), True)
+
+
+def logsumexp(x: Tensor, axis: Axes = -1, keepdim: bool = True, *, dim: Axes = None) -> Tensor:
+    """log(sum(exp(x))), without overflow. It keeps its axis by default."""
+    return apply(_reduce, (x,), _logsumexp, either(axis, dim), keepdim)
+
+
+def _scan(x: UOp, axis: int, op: Op) -> UOp:
+    k, (wide, dtype) = axis_of(axis, len(x.shape)), _accumulator(x)
+    if not x.shape:
+        return x.cast(dtype)
+    # A running total cannot be pairwise, so it keeps its accuracy in f64, as PyTorch's does.
+    wide = wide.cast(dtypes.f64) if dtype.is_float else wide
+    return move_axis(UOp(Op.SCAN, (move_axis(wide, k, 0),), op), 0, k).cast(dtype)
+
+
+def cumsum(x: Tensor, axis: int = -1, *, dim: int | None = None) -> Tensor:
+    """The running sum. Integers and bools give i64."""
+    return apply(_scan, (x,), either(axis, dim), Op.ADD)
+
+
+def cumprod(x: Tensor, axis: int = -1, *, dim: int | None = None) -> Tensor:
+    """The running product. Integers and bools give i64."""
+    return apply(_scan, (x,), either(axis, dim), Op.MUL)
+
+
+def argsort(
+    x: Tensor,
+    axis: int = -1,
+    descending: bool = False,
+    *,
+    dim: int | None = None,
+    stable: bool = True,
+) -> Tensor:
+    """The i64 positions that sort an axis. Ties always keep their order; NaN is the greatest."""
+    return apply(_argsort, (x,), either(axis, dim), descending)
+
+
+def _argsort(x: UOp, axis: int, descending: bool) -> UOp:
+    k, last = axis_of(axis, len(x.shape)), len(x.shape) - 1
+    if not x.shape:
+        return UOp.const(0, dtypes.i64)
+    rows = move_axis(detached(working(x)), k, last)
+    if not descending:
+        return move_axis(UOp(Op.ARGSORT, (rows,)), last, k)
+    # Reversing before and after, unlike negating, keeps ties in order and puts NaN first.
+    order = UOp(Op.FLIP, (UOp(Op.ARGSORT, (UOp(Op.FLIP, (rows,), (last,)),)),), (last,))
+    return move_axis(-order + (x.shape[k] - 1), last, k)
+
+
+def sort(
+    x: Tensor,
+    axis: int = -1,
+    descending: bool = False,
+    *,
+    dim: int | None = None,
+    stable: bool = True,
+) -> Ranked:
+    """The sorted values, and their `argsort`."""
+    order = argsort(x, axis, descending, dim=dim)
+    return Ranked(apply(gathered, (x, order), either(axis, dim)), order)
+
+
+def topk(
+    x: Tensor,
+    k: int,
+    axis: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+    *,
+    dim: int | None = None,
+) -> Ranked:
+    """The `k` greatest (or least) values along an axis, always in order, and their positions."""
+    axis = axis_of(either(axis, dim), x.ndim)
+    if not 0 <= k <= (x.shape[axis] if x.ndim else 1):
+        raise ValueError(f"topk: cannot take {k} along axis {axis} of {x.shape}")
+    order = argsort(x, axis, largest)
+    order = order.narrow(axis, 0, k) if x.ndim else order
+    return Ranked(apply(gathered, (x, order), axis), order)
