@@ -56,11 +56,10 @@ def simplify(roots: Sequence[UOp], context: Context | None = None) -> list[UOp]:
         return verify_nodes(call_stage("simplifier", roots, context), roots, who)
     takes = PAGE_VALUE_OPS | declared_ops(stage("simplifier"))
     roots = roots if Op.CALL in takes else inline_calls(roots)
-    takes = takes if takes >= _EFFECT_OPS & CORE_GRAPH_OPS else takes - _EFFECT_OPS
     nodes = toposort(roots)
-    view = _View(nodes, lambda u: u.op not in takes or (u.is_memory and Op.LOAD not in takes))
-    if any(u.op in _EFFECT_OPS for u in view.hidden) and Op.LOAD in takes:
-        view = _View(nodes, lambda u: u.op not in takes - _EFFECT_OPS or u.is_memory)
+    # The order of versions is safe only with a stage that sees all of them, or none.
+    blind = any(u.op in _EFFECT_OPS and u.op not in takes for u in nodes)
+    view = _View(nodes, lambda u: u.op not in takes or (blind and not _is_value(u)))
     wanted = [*roots, *(x for u in view.hidden for x in operands(u))]
     wanted = [x for x in dict.fromkeys(wanted) if x not in view.hidden]
     shown = [view.shown[x] for x in wanted]
@@ -156,7 +155,9 @@ def _our_shares(
 ) -> list[tuple[UOp, UOp]]:
     """What our autodiff hands to each live operand of one node, whose own gradient is given."""
     stand_ins = {
-        x: UOp.param(k, x.dtype, x.shape) for k, x in enumerate(node.src) if x.op is not Op.CONST
+        x: UOp.param(k, x.dtype, x.shape)
+        for k, x in enumerate(node.src)
+        if x.op is not Op.CONST or x in live
     }
     if not (wanted := [x for x in stand_ins if x in live]):
         return []
