@@ -1,0 +1,112 @@
+"""What the pretrained examples share: finding a model's files, and generating text.
+
+Beside uop, they need huggingface_hub, tokenizers and pillow: `pip install ".[examples]"`.
+"""
+
+import argparse
+import json
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from uop_tensor import Tensor, jit, no_grad
+
+
+def model_file(model, name):
+    """The path of one file of a model, which is a folder or a name on the Hugging Face hub."""
+    if Path(model).is_dir():
+        if not Path(model, name).is_file():
+            sys.exit(f"error: {model} has no {name}")
+        return Path(model, name)
+    try:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(model, name))
+    except (ImportError, OSError, ValueError) as error:
+        sys.exit(f"error: {model} is not a folder, and its {name} cannot be downloaded: {error}")
+
+
+def model_config(model):
+    return json.loads(model_file(model, "config.json").read_bytes())
+
+
+class Cache:
+    """One layer's keys and values for `length` positions. Its shape is fixed, so its plan is."""
+
+    def __init__(self, heads, length, width):
+        empty = np.zeros((heads, length, width), np.float32)
+        self.keys, self.values = Tensor(empty), Tensor(empty)
+
+    def attend(self, q, k, v, start):
+        """Store `k` and `v` from position `start` on, and let each query see up to its own.
+
+        Each is (tokens, heads, width), and `q` may have several heads for each of `k`'s.
+        """
+        self.keys.assign(self.keys.update_slice(k.transpose(0, 1), start, 1))
+        self.values.assign(self.values.update_slice(v.transpose(0, 1), start, 1))
+        tokens, length = q.shape[0], self.keys.shape[1]
+        visible = Tensor.arange(length) <= (start + Tensor.arange(tokens)).unsqueeze(1)
+        q = q.transpose(0, 1)
+        out = q.scaled_dot_product_attention(self.keys, self.values, visible, enable_gqa=True)
+        return out.transpose(0, 1).flatten(1)
+
+
+def generate(model, prompt, count, temperature=0.0):
+    """Yield `count` token ids. The position is data, so after the first nothing is compiled."""
+    caches = model.new_caches(len(prompt) + count)
+
+    @jit
+    def next_token(ids, start):
+        logits = model.logits(model(ids, start, caches)[-1:])
+        return (
+            (logits / temperature).softmax().multinomial(1)[0] if temperature else logits.argmax()
+        )
+
+    # The prompt goes through in one pass, but for its last token: that takes the one-token plan.
+    with no_grad():
+        if len(prompt) > 1:
+            model(Tensor(prompt[:-1]), Tensor(0), caches)
+            Tensor.realize_all(*(t for cache in caches for t in (cache.keys, cache.values)))
+    token = prompt[-1]
+    for position in range(len(prompt) - 1, len(prompt) - 1 + count):
+        token = next_token(Tensor([token]), Tensor(position)).item()
+        yield token
+
+
+def text_arguments(description, model, prompt):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default=model, help="a name on the hub, or a folder")
+    parser.add_argument("--prompt", default=prompt)
+    parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
+    parser.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+def write(model, args, prompt, echo):
+    """Print the continuation of `prompt` as it comes, and then the speed on stderr."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(model_file(args.model, "tokenizer.json")))
+    ids = tokenizer.encode(prompt).ids or [model.config["bos_token_id"]]
+    if not (args.temperature >= 0 and args.seed >= 0):
+        sys.exit("error: --temperature and --seed cannot be negative")
+    if not 0 <= args.tokens <= model.context - len(ids):
+        sys.exit(f"error: the prompt has {len(ids)} tokens; with --tokens, {model.context} at most")
+    Tensor.manual_seed(args.seed)
+    print(prompt if echo else "", end="", flush=True)
+    pending, times = [], []
+    for token in generate(model, ids, args.tokens, args.temperature):
+        times.append(time.perf_counter())
+        if token == model.config["eos_token_id"]:
+            break
+        pending.append(token)
+        text = tokenizer.decode(pending)
+        if not text.endswith("\N{REPLACEMENT CHARACTER}"):  # a character may span several tokens
+            print(text, end="", flush=True)
+            pending = []
+    print(tokenizer.decode(pending))
+    if len(times) > 1:
+        print(f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s", file=sys.stderr)

@@ -1,0 +1,42 @@
+"""Layers, optimizers, schedules and checkpoints. A model is a plain class that holds layers."""
+
+from uop_tensor.nn.attention import MultiheadAttention
+from uop_tensor.nn.checkpoint import load, save
+from uop_tensor.nn.layers import Conv1d, Conv2d, Dropout, Embedding, Linear, Sequential
+from uop_tensor.nn.mode import eval, train
+from uop_tensor.nn.norm import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from uop_tensor.nn.optimizer import Optimizer, clip_grad_norm
+from uop_tensor.nn.rules import SGD, Adam, AdamW
+from uop_tensor.nn.schedule import CosineAnnealingLR, LambdaLR, LinearLR
+from uop_tensor.nn.state import CheckpointError, load_state_dict, state_dict
+from uop_tensor.nn.walk import parameters
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "CheckpointError",
+    "Conv1d",
+    "Conv2d",
+    "CosineAnnealingLR",
+    "Dropout",
+    "Embedding",
+    "LambdaLR",
+    "LayerNorm",
+    "Linear",
+    "LinearLR",
+    "MultiheadAttention",
+    "Optimizer",
+    "RMSNorm",
+    "Sequential",
+    "clip_grad_norm",
+    "eval",
+    "load",
+    "load_state_dict",
+    "parameters",
+    "save",
+    "state_dict",
+    "train",
+]

@@ -1,0 +1,199 @@
+"""What all optimizers share: parameters in groups, hyper-parameters, and a step as one plan.
+
+Hyper-parameters live on the host and enter each step as data, so that changing one compiles
+nothing and reaches a jitted step too.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uop_tensor import no_grad
+from uop_tensor.internal import commit, host_data, trace_locals, tracing
+from uop_tensor.nn.state import RANDOM_STATE, host_attribute
+from uop_tensor.nn.walk import HostValue, Stateful
+from uop_tensor.tensor import Tensor
+
+Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+_BELOW_ONE = ("b1", "b2")
+
+
+class Hyperparameters(dict[str, Any]):
+    """Checked values by name. One that is not set here is looked up in `defaults`."""
+
+    defaults: Mapping[str, Any] = {}
+
+    def __missing__(self, name: str) -> Any:
+        if name == "betas":
+            return self["b1"], self["b2"]
+        return self["wd"] if name == "weight_decay" else self.defaults[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if tracing():
+            raise RuntimeError(f"set {name} outside the jitted step, which reads it on every call")
+        if name == "betas":
+            self["b1"], self["b2"] = value
+        elif name == "weight_decay":
+            self["wd"] = value
+        elif name in ("lr", "wd", "eps", "momentum", *_BELOW_ONE):
+            if not 0 <= float(value) < (1 if name in _BELOW_ONE else math.inf):
+                bound = "below 1" if name in _BELOW_ONE else "finite"
+                raise ValueError(f"{name} must be at least 0, and {bound}; got {value}")
+            super().__setitem__(name, float(value))
+        else:
+            super().__setitem__(name, value)
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+
+class Hyperparameter:
+    """An attribute of an optimizer that is the default for its groups, such as `opt.lr`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, optimizer: Optimizer | None, owner: type) -> Any:
+        if optimizer is None:
+            return self
+        read = partial(optimizer.defaults.__getitem__, self.name)
+        return host_data(read) if tracing() else read()  # so a subclass's rule is never stale
+
+    def __set__(self, optimizer: Optimizer, value: float) -> None:
+        vars(optimizer).setdefault("defaults", Hyperparameters())[self.name] = value
+
+
+class Optimizer(Stateful):
+    """The base of optimizers. A subclass defines `updates`, or replaces `step` altogether.
+
+    `params` is tensors, or groups of them: dicts with "params" and any hyper-parameters that are
+    to differ from the optimizer's. A subclass's public tensors and numbers are in its state dict.
+    """
+
+    lr = Hyperparameter()
+
+    def __init__(self, params: Params, lr: float = 0.01, **defaults: Any) -> None:
+        self.defaults = Hyperparameters()
+        for name, value in {"lr": lr, **defaults}.items():
+            self.defaults[name] = value
+        given: list[Any] = _listed(params)
+        if given and isinstance(given[0], Mapping):
+            self.param_groups = [self._new_group(group) for group in given]
+        else:  # one table, so that `opt.lr` and `opt.param_groups[0]["lr"]` never disagree
+            self.defaults["params"] = _leaves(given)
+            self.param_groups = [self.defaults]
+        self.params: list[Tensor] = [p for group in self.param_groups for p in group["params"]]
+        if not self.params:
+            raise ValueError("no parameters to optimize; does the model hold its layers?")
+        if len({id(p) for p in self.params}) < len(self.params):
+            raise ValueError("a parameter is in more than one group")
+
+    def zero_grad(self) -> None:
+        for p in self.params:
+            p.grad = None
+
+    def updates(self) -> Iterable[tuple[Tensor, Tensor]]:
+        """Pairs of a tensor (a parameter, or state of the optimizer's own) and its next value."""
+        return ()
+
+    def step(self, *extra: Tensor) -> None:
+        """Update the parameters that have a gradient, and realize `extra`, all in one plan.
+
+        If that fails, nothing has changed.
+        """
+        if tracing() and (self, "scheduled") in trace_locals():
+            raise RuntimeError("inside a jitted function, step the schedule after the optimizer")
+        with no_grad():
+            updates = list(self.updates())
+        commit(updates, extra)
+
+    def _new_group(self, given: Mapping[str, Any]) -> Hyperparameters:
+        if not isinstance(given, Mapping) or "params" not in given:
+            raise TypeError('each parameter group must be a dict with "params"')
+        group = Hyperparameters()
+        group.defaults = self.defaults
+        for name, value in given.items():
+            group[name] = _leaves(value) if name == "params" else value
+        if unknown := group.keys() - self.defaults.keys() - {"params", "name"}:
+            raise ValueError(
+                f"{type(self).__name__} has no {', '.join(sorted(unknown))}; "
+                f"a group may set {', '.join(self.defaults)}"
+            )
+        return group
+
+    def _state(self) -> Iterator[tuple[object, object]]:
+        for name, value in vars(self).items():
+            if name not in ("params", "param_groups", "defaults") and not name.startswith("_"):
+                yield name, host_attribute(self, name) or value
+        for name in self.defaults:
+            if isinstance(self.defaults[name], float):
+                yield name, _host_setting([self.defaults, *self.param_groups], name)
+        yield "random_state", RANDOM_STATE
+
+
+def _listed(params: Iterable[Any]) -> list[Any]:
+    if isinstance(params, Tensor | Mapping) or not isinstance(params, Iterable):
+        found = type(params).__name__
+        raise TypeError(f"expected a list such as nn.parameters(model); got a {found}")
+    return list(params)
+
+
+def _leaves(params: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    tensors = [params] if isinstance(params, Tensor) else _listed(params)
+    for p in tensors:
+        if not isinstance(p, Tensor):
+            found = type(p).__name__
+            raise TypeError(f"expected tensors, as nn.parameters(model) gives; got a {found}")
+        if not p.is_leaf:
+            raise ValueError(f"{p!r} is computed from parameters, and cannot be one itself")
+    return list({id(p): p for p in tensors}.values())
+
+
+def _host_setting(tables: list[Hyperparameters], name: str) -> HostValue:
+    """One hyper-parameter as a vector: the default, then each group's own value or else NaN."""
+
+    def write(values: NDArray[Any]) -> None:
+        for table, value in zip(tables, values.tolist(), strict=True):
+            if math.isnan(value) and table is not tables[0]:
+                table.pop(name, None)
+            else:
+                table[name] = value
+
+    return HostValue(lambda: np.array([dict.get(t, name, math.nan) for t in tables]), write)
+
+
+def clip_grad_norm(
+    params: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+) -> Tensor:
+    """Scale the gradients down so that their joint norm is at most `max_norm`.
+
+    Returns the norm before scaling. It is lazy, so all of this joins the step's plan.
+    """
+    if not norm_type > 0 or (not isinstance(max_norm, Tensor) and not max_norm >= 0):
+        raise ValueError(f"need max_norm >= 0 and norm_type > 0; got {max_norm} and {norm_type}")
+    pairs = [(p, p.grad) for p in _leaves(params) if p.grad is not None and p.numel()]
+    if not pairs:
+        return Tensor(0.0)
+    with no_grad():
+        norm = _norm([g.float() if g.dtype.is_storage else g for _, g in pairs], norm_type)
+        scale = (max_norm / (norm + 1e-6)).minimum(1.0)
+        for p, grad in pairs:
+            p.grad = (grad * scale).cast(grad.dtype)
+    return norm
+
+
+def _norm(tensors: list[Tensor], order: float) -> Tensor:
+    if order == math.inf:
+        return Tensor.stack([t.abs().max() for t in tensors]).max()
+    first, *rest = [(t.square() if order == 2 else t.abs() ** order).sum() for t in tensors]
+    total = sum(rest, first)
+    return total.sqrt() if order == 2 else total ** (1 / order)

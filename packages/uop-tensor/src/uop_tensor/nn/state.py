@@ -1,0 +1,142 @@
+"""State dicts: everything that a model, an optimizer or a schedule needs to go on, by name."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uop_ir import UopError
+from uop_tensor.internal import adopt, commit, peek, random_state, set_random_state, tracing
+from uop_tensor.nn.walk import HostValue, walk
+from uop_tensor.tensor import Tensor
+
+
+class CheckpointError(UopError, ValueError):
+    """A file that is not a checkpoint, or a state dict that does not fit."""
+
+
+def json_to_bytes(value: object) -> NDArray[np.uint8]:
+    """For state that no dtype can hold, such as a generator's 128-bit integers."""
+    return np.frombuffer(bytearray(json.dumps(value).encode()), np.uint8)
+
+
+RANDOM_STATE = HostValue(
+    lambda: json_to_bytes(random_state()),
+    lambda array: set_random_state(json.loads(array.tobytes())),
+    sized=False,
+)
+
+
+def host_attribute(owner: object, name: str) -> HostValue | None:
+    """An attribute as a host value, if it is a number or a list of numbers."""
+    value = getattr(owner, name)
+    items = value if isinstance(value, list) else [value]
+    if not items or not all(isinstance(item, int | float) for item in items):
+        return None
+    return HostValue(
+        lambda: np.array(getattr(owner, name)), lambda array: setattr(owner, name, array.tolist())
+    )
+
+
+def state_dict(obj: object) -> dict[str, Tensor]:
+    """The tensors under `obj` by dotted name, as they are now: training on does not change them.
+
+    An optimizer gives its moments, step counts and hyper-parameters, and the random state; so
+    `state_dict({"model": model, "opt": opt, "schedule": schedule})` is all that a run needs.
+    """
+    return {
+        name: entry.detach() if isinstance(entry, Tensor) else adopt(entry.read())
+        for name, entry in _entries(obj).items()
+    }
+
+
+def load_state_dict(obj: object, d: Mapping[str, Any], *, strict: bool = True) -> None:
+    """Give what is under `obj` the values in `d`, which are tensors or arrays.
+
+    Floats are converted to the type that they replace. A tied tensor needs only one of its names.
+    Raises `CheckpointError`, naming all that does not fit, and then has changed nothing. Without
+    `strict`, missing and extra names are let be.
+    """
+    if not isinstance(d, Mapping):
+        raise TypeError(f"expected a dict, such as nn.load(path) gives; got a {type(d).__name__}")
+    if tracing():
+        raise RuntimeError("load a state dict outside the jitted function, between its calls")
+    entries = _entries(obj)
+    given = {name: _as_array(d[name]) for name in entries if name in d}
+    problems = _misfits(entries, given)
+    if strict:
+        covered = {id(entries[name]) for name in given}
+        problems += [f"missing: {name}" for name in entries if id(entries[name]) not in covered]
+        problems += [f"extra: {name}" for name in d if name not in entries]
+    if problems:
+        raise CheckpointError("\n  ".join(["the state dict does not fit:", *problems]))
+    with ExitStack() as undo:
+        updates = {}
+        for name, array in given.items():
+            entry = entries[name]
+            if isinstance(entry, Tensor):
+                updates[id(entry)] = entry, _replacement(entry, d[name], array)
+            else:
+                undo.callback(entry.write, entry.read())
+                _write(name, entry, array)
+        commit(updates.values())
+        undo.pop_all()
+
+
+def _entries(obj: object) -> dict[str, Tensor | HostValue]:
+    entries: dict[str, Tensor | HostValue] = {}
+    for name, entry in walk(obj):
+        if entries.setdefault(name, entry) is not entry:
+            raise CheckpointError(f"two different tensors are both named {name!r}")
+    return entries
+
+
+def _as_array(value: object) -> NDArray[Any]:
+    return peek(value) if isinstance(value, Tensor) else np.asarray(value)
+
+
+def _misfits(entries: dict[str, Tensor | HostValue], given: dict[str, NDArray[Any]]) -> list[str]:
+    problems: list[str] = []
+    first_names: dict[int, str] = {}
+    for name, array in given.items():
+        entry = entries[name]
+        if isinstance(entry, Tensor):
+            shape, dtype = entry.shape, entry.dtype.numpy
+        else:
+            now = entry.read()  # a lone number may start as 0 and go on as a float
+            shape = now.shape if entry.sized else array.shape
+            dtype = now.dtype if now.ndim else np.dtype(float)
+        first = first_names.setdefault(id(entry), name)
+        if array.shape != shape:
+            hint = "; transposed?" if array.shape[::-1] == shape else ""
+            problems.append(f"misshapen: {name} is {array.shape}, expected {shape}{hint}")
+        elif not _converts(array, dtype):
+            problems.append(f"mistyped: {name} is {array.dtype}, and does not fit in {dtype}")
+        elif first != name and array.tobytes() != given[first].tobytes():
+            problems.append(f"in conflict: {first} and {name} are tied, but their values differ")
+    return problems
+
+
+def _converts(array: NDArray[Any], dtype: np.dtype[Any]) -> bool:
+    """Any number becomes a float; only an integer that keeps its value becomes an integer."""
+    if dtype.kind in "biu":
+        return array.dtype.kind in "biu" and bool((array.astype(dtype) == array).all())
+    return array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
+
+
+def _replacement(old: Tensor, value: object, array: NDArray[Any]) -> Tensor:
+    if isinstance(value, Tensor) and value.dtype is old.dtype:
+        return value.detach()
+    return adopt(np.array(array, old.dtype.numpy, order="C"))
+
+
+def _write(name: str, entry: HostValue, array: NDArray[Any]) -> None:
+    try:
+        entry.write(array)
+    except ValueError as error:
+        raise CheckpointError(f"the state dict does not fit: {name}: {error}") from None

@@ -1,0 +1,85 @@
+"""Find what a model holds, and name it by the path that leads there: `blocks.0.norm.weight`.
+
+There is no `Module` to inherit from. The walk follows attributes, lists, tuples and dicts.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from numpy.typing import NDArray
+
+from uop_tensor.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class HostValue:
+    """State that is not a tensor, such as a step count, and how to make an array of it and back.
+
+    `write` raises `ValueError` for a value that it cannot take. With `sized`, the array's shape
+    is the same on every read.
+    """
+
+    read: Callable[[], NDArray[Any]]
+    write: Callable[[NDArray[Any]], None]
+    sized: bool = True
+
+
+class Stateful:
+    """An object that tells the walk what it holds, in place of its attributes."""
+
+    def _state(self) -> Iterable[tuple[object, object]]:
+        raise NotImplementedError
+
+
+def walk(root: object) -> Iterator[tuple[str, Tensor | HostValue]]:
+    """Every leaf tensor and host value under `root`, in order, once for each path to it."""
+    stack: list[tuple[tuple[str, ...], object, tuple[int, ...]]] = [((), root, ())]
+    while stack:
+        path, value, above = stack.pop()
+        if isinstance(value, Tensor):
+            if value.is_leaf:  # anything else is an activation that the model kept
+                yield ".".join(path), value
+        elif isinstance(value, HostValue):
+            yield ".".join(path), value
+        elif id(value) not in above:
+            children = reversed(list(_children(value)))
+            stack += [((*path, str(key)), child, (*above, id(value))) for key, child in children]
+
+
+def parameters(obj: object) -> list[Tensor]:
+    """The tensors under `obj` that are to be trained, in order, once each."""
+    found = {id(t): t for _, t in walk(obj) if isinstance(t, Tensor) and t.requires_grad}
+    return list(found.values())
+
+
+def _children(value: object) -> Iterator[tuple[object, object]]:
+    if isinstance(value, Stateful):
+        yield from value._state()
+    elif not _is_machinery(value):
+        if isinstance(value, Mapping):
+            yield from value.items()
+        elif isinstance(value, list | tuple | deque):
+            yield from zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+        if not isinstance(value, Mapping) or isinstance(value, dict):
+            yield from _attributes(value)
+
+
+def _is_machinery(value: object) -> bool:
+    """Modules, classes, loggers and jitted functions: large webs that hold no model's state."""
+    home = type(value).__module__.partition(".")[0]
+    wrapper = "__wrapped__" in getattr(value, "__dict__", ())
+    return wrapper or isinstance(value, type | ModuleType) or home in ("logging", "threading")
+
+
+def _attributes(value: object) -> Iterator[tuple[str, object]]:
+    yield from getattr(value, "__dict__", {}).items()
+    for cls in reversed(type(value).__mro__):
+        slots = vars(cls).get("__slots__", ())
+        for name in [slots] if isinstance(slots, str) else slots:
+            if not name.startswith("__") and hasattr(value, name):
+                yield name, getattr(value, name)

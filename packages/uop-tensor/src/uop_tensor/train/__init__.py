@@ -1,0 +1,1 @@
+"""`uop train`: its models, its training run, its plot and its command line."""
