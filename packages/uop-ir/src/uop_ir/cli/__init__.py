@@ -18,7 +18,10 @@ from uop_ir.errors import UopError
 
 __all__ = ["main"]
 
-_OURS = {name: f"uop_ir.cli.{name}" for name in ("run", "simplify", "render", "kernelize", "bench")}
+_OURS = {
+    name: f"uop_ir.cli.{name}"
+    for name in ("run", "simplify", "render", "kernelize", "bench", "stages")
+}
 _HELP = """\
 usage: uop [--version] COMMAND [ARGUMENTS]
 

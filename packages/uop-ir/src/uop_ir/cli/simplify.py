@@ -17,7 +17,6 @@ from uop_ir.graph import Graph
 from uop_ir.loops import lower_loops
 from uop_ir.text.module import Module
 from uop_ir.text.printer import format_uir
-from uop_ir.walk import inline_calls
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +29,6 @@ def run(module: Module, args: argparse.Namespace) -> int:
     # `mul %i 0` may be all that keeps a line in its loop, so loops are made kernels first.
     graph = lower_loops(Graph(module.buffers, (module["out"],)), others=module.nodes)
     with uop_ir.options(numerics="exact"):
-        [out] = uop_ir.simplify(inline_calls(graph.roots), uop_ir.settings().context("exact"))
+        [out] = uop_ir.simplify(graph.roots, uop_ir.settings().context("exact"))
     sys.stdout.write(format_uir(out, module.data))
     return 0

@@ -12,7 +12,7 @@ copied to scratch. So is a value that can fault, to make it fault in the loop wh
 from __future__ import annotations
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 
 from uop_ir.dtype import dtypes
@@ -78,9 +78,11 @@ class _KernelBuilder:
         self._values: dict[UOp, UOp] = {}  # a scalar's expression, or the scratch of a vector
         self._weight: dict[UOp, int] = {}
         self._statements: dict[UOp, list[tuple[int, UOp]]] = defaultdict(list)  # by loop
-        self._uses = Counter(x for node in nodes for x in node.src)
-        self._used_deeper = {x for u in nodes for x in u.src if nest.loops(x) != nest.loops(u)}
+        self._left_in_place: set[UOp] = set()  # vector loads that need no copy
+        self._users: dict[UOp, list[UOp]] = defaultdict(list)
         for node in nodes:
+            for x in node.src:
+                self._users[x].append(node)
             if node.op is Op.AFTER:
                 self._entry[node] = self._outer_version(node.src[0])
         self.written = {self._outer_version(u.src[0]) for u in nodes if u.op is Op.STORE}
@@ -103,11 +105,21 @@ class _KernelBuilder:
         elif node.op is Op.CHECK:
             self._emit(node, node.with_src((self._scalar(node.src[0]),)))
         elif node.op is Op.LOAD and node.shape:
+            if all(self._indexes_in_time(user, node) for user in self._users[node]):
+                self._left_in_place.add(node)
+                return
             scratch = self._values[node] = UOp.alloc(next(self._numbers), node.dtype, node.size)
             k = UOp.range(node.size, next(self._numbers))
             self._emit(node, k.end(scratch.at(k).store(self._element(node.src[0], k).load())))
         elif not node.is_memory:
             self._define(node, self._expression(node))
+
+    def _indexes_in_time(self, user: UOp, load: UOp) -> bool:
+        """Whether `user` takes one element of a vector before that is overwritten."""
+        writer = self._nest.writers[version_of(load.src[0])]
+        first, second = self._nest.side_by_side(user, writer)
+        beside = self._nest.loops(user) == self._nest.loops(load)
+        return user.op is Op.INDEX and beside and self._position[first] < self._position[second]
 
     def _emit(self, node: UOp, statement: UOp) -> None:
         self._statements[self._nest.loops(node)[-1]].append((self._position[node], statement))
@@ -137,7 +149,9 @@ class _KernelBuilder:
         """Keep `node` as an expression if that is safe and cheap, and otherwise in scratch."""
         weight = 1 + sum(self._weight.get(x, 1) for x in node.src)
         spoils = node.op is Op.LOAD and self._outer_version(node.src[0]) in self.written
-        repeated = self._uses[node] > 1 or node in self._used_deeper
+        spoils = spoils or (node.op is Op.INDEX and node.src[0] in self._left_in_place)
+        user, *others = self._users[node]
+        repeated = others or self._nest.loops(user) != self._nest.loops(node)
         if spoils or may_fault(value) or (repeated and weight > MAX_REPEATED_NODES):
             scratch = UOp.alloc(next(self._numbers), node.dtype, 1).at(0)
             self._emit(node, scratch.store(value))
@@ -153,7 +167,12 @@ class _KernelBuilder:
             terms.append(i if stride == 1 else i * stride)
             if index.bounds[0] < 0 or index.bounds[1] >= size:
                 sound = i.lt(size).where(i.like(-1).lt(i).where(sound, False), False)
-        value = _at(self._flat(x), terms).load() if x.size else UOp.const(0, x.dtype)
+        if not x.size:
+            value = UOp.const(0, x.dtype)
+        elif x in self._left_in_place:
+            value = self._element(x.src[0], *terms).load()
+        else:
+            value = _at(self._flat(x), terms).load()
         return value if sound is yes else UOp(Op.GUARD, (value, sound), _BAD_INDEX)
 
     def _scalar(self, node: UOp) -> UOp:

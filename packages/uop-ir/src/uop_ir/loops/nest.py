@@ -84,11 +84,11 @@ class Nest:
         waits: dict[UOp, list[UOp]] = defaultdict(list)
         for node in nodes:
             for x in () if node.op is Op.END else node.src:
-                first, second = self._side_by_side(x, node)
+                first, second = self.side_by_side(x, node)
                 waits[second].append(first)
         overwritten = list(self._overwritten(nodes))
         for reader, writer in overwritten:
-            first, second = self._side_by_side(reader, writer)
+            first, second = self.side_by_side(reader, writer)
             waits[second].append(first)
         order = toposort(nodes, lambda u: waits.get(u, ()))
         position = {node: k for k, node in enumerate(order)}
@@ -176,7 +176,7 @@ class Nest:
                     if (writer := self.writers.get(version, node)) is not node:
                         yield node, writer
 
-    def _side_by_side(self, a: UOp, b: UOp) -> tuple[UOp, UOp]:
+    def side_by_side(self, a: UOp, b: UOp) -> tuple[UOp, UOp]:
         """`a` and `b` as the innermost loop around both sees them: themselves, or an end."""
         if not self.open:
             return a, b
@@ -201,7 +201,7 @@ class Nest:
                 followers[x].append(node)
         cycle = set(toposort([early], lambda u: followers.get(u, ())))
         for reader, writer in overwritten:
-            if cycle.issuperset(self._side_by_side(reader, writer)):
+            if cycle.issuperset(self.side_by_side(reader, writer)):
                 message = "expected to run before {}, which overwrites it, found no such order"
                 return RuleError(reader, message, writer)
         end = min((u for u in cycle if u.op is Op.END), key=position.__getitem__)
