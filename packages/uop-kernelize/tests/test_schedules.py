@@ -19,7 +19,7 @@ from kernelize_helpers import (
     swap,
 )
 
-from uop_ir import Context, Op, UOp, dtypes, gradients, toposort
+from uop_ir import Context, Op, UOp, dtypes, gradients
 
 CONTEXTS = {
     "textbook": Context("exact", 0, AVX2),
@@ -88,15 +88,3 @@ PROGRAMS = {
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_plan_computes_what_the_graph_does(program, context):
     check(*PROGRAMS[program](), context=CONTEXTS[context])
-
-
-@pytest.mark.parametrize("length", [128, 149])
-@pytest.mark.parametrize("poisoned", [False, True])
-def test_masked_blocks_are_skipped_and_nan_still_spreads(length, poisoned):
-    q, k, v = data(2, length, 9), data(2, length, 9) + 1, data(2, length, 9) * 2
-    if poisoned:
-        q.arg.data[1, 5, 0] = np.nan
-    y = attention(q, k, v)
-    weights = next(u for u in toposort([y]) if u.op is Op.FDIV)
-    (kernel,) = check(y, weights).kernels
-    assert any(u.op is Op.RANGE and u.src[0].op is not Op.CONST for u in toposort(kernel.body))

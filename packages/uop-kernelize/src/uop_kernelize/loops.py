@@ -39,8 +39,8 @@ class Box(NamedTuple):
 class Loops:
     """Makes the ranges and scratch memory of one kernel. `threaded` is off inside a thread loop."""
 
-    def __init__(self, context: Context, layouts: Layouts) -> None:
-        self.context, self.layouts = context, layouts
+    def __init__(self, context: Context, layouts: Layouts, variant: int = 0) -> None:
+        self.context, self.layouts, self.variant = context, layouts, variant
         self.ids = itertools.count(FIRST_ID)
         self.threaded = context.target.threads and context.opt > 0
         self.limits: dict[UOp, UOp] = {}

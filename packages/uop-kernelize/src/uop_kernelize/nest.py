@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from uop_ir import Op, UOp, dtypes, toposort, transform
+from uop_ir import Op, UOp, dtypes, substitute, toposort, transform
 from uop_ir.linear import Linear
 from uop_kernelize.cost import expression_cost
 
@@ -75,7 +75,13 @@ class Nest:
         change: Callable[[UOp], UOp | None] = lambda _: None,
     ) -> Nest:
         """The nest with some nodes replaced, `change` tried on the others, and indices tidied."""
-        roots = transform(self.roots, lambda u: change(u) or tidy(u), replacements)
+        return self._with_roots(transform(self.roots, lambda u: change(u) or tidy(u), replacements))
+
+    def renamed(self, blocks: Mapping[UOp, UOp]) -> Nest:
+        """The nest on other blocks."""
+        return self._with_roots(substitute(self.roots, blocks))
+
+    def _with_roots(self, roots: list[UOp]) -> Nest:
         term = None if self.term is None else roots.pop()
         return replace(self, effects=tuple(roots), term=term)
 
@@ -90,9 +96,9 @@ class Nest:
         return replace(nest, axes=new(self.axes), fold_axes=new(self.fold_axes))
 
 
-def views_in(expression: UOp) -> list[UOp]:
-    """The views that an expression loads."""
-    return [u.src[0] for u in toposort([expression]) if u.op is Op.LOAD]
+def views_in(*expressions: UOp) -> list[UOp]:
+    """The views that some expressions load."""
+    return [u.src[0] for u in toposort(expressions) if u.op is Op.LOAD]
 
 
 def new_axis(count: int, ids: Ids) -> UOp:

@@ -20,7 +20,7 @@ from uop_kernelize.loops import Loops, box_shape
 from uop_kernelize.nest import Nest, extent, views_in, volume
 
 # The block sizes to consider.
-HEIGHTS, WIDTHS, DEPTHS = (512, 256, 128, 64), (1024, 256, 128, 64, 32, 16), (1024, 256, 16)
+HEIGHTS, WIDTHS, DEPTHS = (512, 256, 128, 64), (1024, 256, 128, 64, 32, 16), (1024, 128, 16)
 # A core issues two multiply-adds or two loads a cycle, and a multiply-add takes four.
 PORTS, LATENCY = 2, 4
 # Cycles to go round a tile's loop, and to set a tile up and put it away.
@@ -66,15 +66,26 @@ class Blocking(NamedTuple):
     packs_rows: bool
 
 
-def blockings(nest: Nest, product: Product, loops: Loops) -> list[Blocking]:
-    """Ways to block a contraction, the cheapest first."""
+def choose_blocking(nest: Nest, product: Product, loops: Loops) -> Blocking:
+    """The blocking that the model finds cheapest, or for a search one of the runners-up."""
     models = [
         _Model(nest, product, side, lane, loops)
         for side in (1, 0)
         for lane in reversed(product.sides[side])
     ]
     found = (blocking for model in models for blocking in model.blockings())
-    return sorted(found, key=lambda blocking: blocking.cycles)
+    ranked = sorted(found, key=lambda blocking: blocking.cycles)
+    # A rival keeps the lane axis, which sets layouts, and the depth, which sets each sum's order.
+    rivals: dict[tuple[int, int], Blocking] = {}
+    for blocking in ranked if loops.variant else ranked[:1]:
+        if (blocking.lane, blocking.depth) == (ranked[0].lane, ranked[0].depth):
+            rivals.setdefault((blocking.height, blocking.width), blocking)
+    options = [
+        option
+        for rival in rivals.values()
+        for option in (rival, rival._replace(packs_rows=not rival.packs_rows))
+    ]
+    return options[loops.variant % len(options)]
 
 
 class _Model:
@@ -95,7 +106,8 @@ class _Model:
         self.panel_far = self._is_far(panel, nest)
         self.panel_ready = panel.op is Op.LOAD and not self.panel_far
         self.rows_far, self.rows_ready = self._is_far(scalar, nest), scalar.op is Op.LOAD
-        self.finish = expression_cost(nest.effects) + min(write_cost(nest, lane, loops), 4)
+        self.finish = expression_cost(nest.effects) + write_cost(nest, lane, loops) / 2
+        self.results = sum(lane in strides(view) for view in nest.writes + views_in(*nest.effects))
 
     def _is_far(self, factor: UOp, nest: Nest) -> bool:
         moves = map(strides, views_in(factor))
@@ -138,7 +150,8 @@ class _Model:
         near = self.columns * self.terms * self.itemsize <= L2_BYTES
         fetch = 1 if near else STREAMED if streams else MISSED
         task += panels * vectors * self.terms * (fetch + packs_panel * self.packing)
-        task += height * (self.terms * (1 + 3 * packs_rows) + width * self.finish) / self.lanes
+        task += height * (self.terms * (2 + 4 * packs_rows) + width * self.finish) / self.lanes
+        task += height * self.results * MISSED * (column_blocks > 1)
 
         tasks: float = self.batch * row_blocks * column_blocks
         if self.loops.threaded and task * tasks > MIN_PARALLEL_CYCLES:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from uop_ir import UOp
+from uop_ir import Op, UOp, toposort
 from uop_ir.linear import Linear
 from uop_kernelize.blocks import Blocks, Step, size_in_bytes
 from uop_kernelize.cost import L1_BYTES, L2_BYTES, MIN_PARALLEL_CYCLES, ceil_div
@@ -113,10 +113,16 @@ def _join(first: Group, second: Group) -> Group | None:
 
 def _is_worth_keeping(block: UOp, step: Step) -> bool:
     """A contraction schedules better alone, unless `block` is most of the memory it touches."""
-    touched = (*step.reads, *step.writes)
-    if block not in touched or not isinstance(step.work, Nest) or not Product.of(step.work):
+    nest = step.work
+    if block not in step.reads + step.writes or not isinstance(nest, Nest) or not Product.of(nest):
         return True
-    return all(other is block or 2 * other.size <= block.size for other in touched)
+    others = (view for view in nest.reads + nest.writes if view.src[0] is not block)
+    return all(2 * _footprint(view) <= block.size for view in others)
+
+
+def _footprint(view: UOp) -> int:
+    """About how many different elements an access touches."""
+    return min(volume(u for u in toposort([view]) if u.op is Op.RANGE), view.src[0].size)
 
 
 def _tilings(group: Group, counts: frozenset[int]) -> Iterator[Tiling]:

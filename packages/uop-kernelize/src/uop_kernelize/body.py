@@ -1,0 +1,92 @@
+"""Write a kernel's statements: pick a schedule for each nest, and tile a group of rows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from uop_ir import Context, UOp
+from uop_ir.linear import Linear
+from uop_kernelize.contraction import contraction
+from uop_kernelize.elementwise import elementwise
+from uop_kernelize.layout import Layout, Layouts
+from uop_kernelize.loops import Body, Loops
+from uop_kernelize.masks import MaskSkipper
+from uop_kernelize.nest import ZERO, Nest, coalesce, extent, refine, unflatten
+from uop_kernelize.plain import plain
+from uop_kernelize.product import Product, choose_blocking
+from uop_kernelize.reduction import may_reorder, reduction
+from uop_kernelize.rows import LANES, Tiling, row_axes, within_row
+
+
+class Job(NamedTuple):
+    """All that a kernel's body depends on. Blocks are renumbered, so equal layers are one job.
+
+    `local` blocks are used by no other kernel, and the job chooses the layouts of the `open` ones.
+    """
+
+    nests: tuple[Nest, ...]
+    tiling: Tiling | None
+    local: tuple[UOp, ...]
+    open: frozenset[UOp]
+    layouts: tuple[tuple[UOp, Layout], ...]
+
+
+class Scheduled(NamedTuple):
+    body: tuple[UOp, ...]
+    layouts: dict[UOp, Layout]
+
+
+def write_body(job: Job, context: Context, variant: int = 0) -> Scheduled:
+    """The job's statements. Other variants are for a search to try: they give the same bits."""
+    loops = Loops(context, Layouts(dict(job.layouts), set(job.open)), variant)
+    body: Body = []
+    if (tiling := job.tiling) is None:
+        scratch = {block: loops.scratch(block.dtype, block.size) for block in job.local}
+        for nest in job.nests:
+            body += schedule_nest(nest.renamed(scratch), loops)
+    else:
+        whole, rest = divmod(tiling.period, tiling.height)
+        body += _tiles(job, tiling, 0, whole, loops)
+        if rest:
+            body += _tiles(job, tiling._replace(height=rest), tiling.period - rest, 1, loops)
+    return Scheduled(tuple(body), loops.layouts.chosen)
+
+
+def schedule_nest(nest: Nest, loops: Loops) -> Body:
+    if loops.context.opt == 0 or not loops.context.target.vector_bytes:
+        return plain(nest, loops)
+    nest = refine(loops.layouts.apply(nest), loops.ids)
+    if nest.term is None:
+        return elementwise(nest, loops)
+    nest = coalesce(nest, loops.ids, keep_fold_order=not may_reorder(nest, loops))
+    if product := Product.of(nest):
+        return contraction(nest, product, choose_blocking(nest, product, loops), loops)
+    return reduction(nest, loops)
+
+
+def _tiles(job: Job, tiling: Tiling, first: int, count: int, loops: Loops) -> Body:
+    """`count` tiles of each period, from row `first` on, with all the nests inside each."""
+    rows, period, height = tiling
+    which, tile = loops.axis(rows // period), loops.axis(count)
+    scratch = {b: loops.scratch(b.dtype, b.size // rows * height) for b in job.local}
+    loops.layouts.open.update(scratch.values())
+    threaded, loops.threaded = loops.threaded, False
+    body: Body = []
+    skipping_masks = MaskSkipper(loops, schedule_nest)
+    for nest in job.nests:
+        row, axes = loops.axis(height), row_axes(nest, rows)
+        offset = Linear.of(which) * period + Linear.of(tile) * height + Linear.of(row) + first
+        views = {}
+        for view in (view for view in nest.reads + nest.writes if view.src[0] in scratch):
+            inside = within_row(view, axes)
+            assert inside is not None, "grouping checked that each nest keeps to its row"
+            width = view.src[0].size // rows
+            views[view] = scratch[view.src[0]].at((Linear.of(row) * width + inside).node())
+        indices = unflatten(offset, [extent(axis) for axis in axes])
+        nest = nest.rewritten(views).rewritten(dict(zip(axes, indices, strict=True)))
+        inner = (row, *nest.axes[len(axes) :])
+        body += skipping_masks(replace(nest, axes=tuple(a for a in inner if a is not ZERO)))
+    loops.threaded = threaded
+    cycles = sum(nest.cycles for nest in job.nests) / LANES * count * height / period
+    return loops.spread([which, tile], body, cycles)
