@@ -27,7 +27,7 @@ def nest(ranges, *statements):
 
 
 class Builder:
-    """Collects kernels, each with arrays of its own, into one plan: one compile tests many cases."""
+    """Collects kernels, each with its own arrays, into one plan: one compile tests many cases."""
 
     def __init__(self):
         self.arrays, self.kernels, self._params, self.owners = [], [], [], []

@@ -237,7 +237,7 @@ def test_an_idle_pool_sleeps():
         return set(os.listdir("/proc/self/task"))
 
     def activity():
-        lines = (line for task in new for line in Path(f"/proc/self/task/{task}/status").open())
+        lines = "".join(Path(f"/proc/self/task/{k}/status").read_text() for k in new).splitlines()
         return [line for line in lines if line.startswith("State") or "ctxt_switches" in line]
 
     program, before = meeting(12), threads()
@@ -301,7 +301,8 @@ int main(void) {
 
 def sanitized(folder, source, sanitizers):
     """Build and run a C program, unless this machine cannot do so even for an empty one."""
-    command = f"gcc -O1 -Wno-psabi -ffp-contract=off -fsanitize={sanitizers} -fno-sanitize-recover=all a.c -lm"
+    checks = f"-fsanitize={sanitizers} -fno-sanitize-recover=all"
+    command = f"gcc -O1 -Wno-psabi -ffp-contract=off {checks} a.c -lm"
     for text in ("int main(void) { return 0; }", source):
         (folder / "a.c").write_text(text)
         done = subprocess.run(f"{command} && ./a.out", shell=True, cwd=folder, capture_output=True)

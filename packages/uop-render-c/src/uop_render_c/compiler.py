@@ -112,7 +112,7 @@ def _describe(command: list[str], path: str | None, *files: str) -> Compiler:
     # Every word that names a program counts, as in `ccache gcc`. An upgrade replaces the file.
     programs = [*filter(None, (shutil.which(word, path=path) for word in command)), *files]
     stamps = [(os.path.realpath(p), (s := os.stat(p)).st_size, s.st_mtime_ns) for p in programs]
-    flags = FLAGS
+    flags: tuple[str, ...] = FLAGS
     if cpu.is_x86() and not any(word.startswith("-march=") for word in command):
         flags += ("-march=native",) + ("-mprefer-vector-width=512",) * (cpu.vector_unit()[0] == 64)
     return Compiler(tuple(command), flags, repr((command, flags, stamps, cpu.description())))

@@ -75,7 +75,8 @@ def _task(function: Function) -> str:
 
 def _table(calls: Sequence[Call], functions: Sequence[Function]) -> str:
     scratch = max((offsets_of([*map(_bytes, f.scratch)])[-1] for f in functions), default=0)
-    steps, args = [], []
+    steps: list[str] = []
+    args: list[int] = []
     for function, kernel, buffers in calls:
         count = 1 if function.count is None else function.count
         steps.append(f"  {{{kernel}, {len(args)}, {function.name}_task, {count}}},")

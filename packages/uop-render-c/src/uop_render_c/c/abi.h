@@ -17,6 +17,6 @@ enum { UOP_NO_MEMORY = -2 };
 
 struct uop_step { int kernel, first_arg; uop_task *task; int64_t count; };
 #define UOP_UNUSED __attribute__((unused))
-#define UOP_TASK(name) __attribute__((visibility("hidden"))) int name(UOP_UNUSED void *const *args, \
+#define UOP_TASK(name) __attribute__((visibility("hidden"))) int name(UOP_UNUSED void *const *args,\
     UOP_UNUSED char *scratch, UOP_UNUSED int64_t begin, UOP_UNUSED int64_t end)
 #pragma GCC diagnostic ignored "-Wunused-function" /* the file may be compiled in pieces */

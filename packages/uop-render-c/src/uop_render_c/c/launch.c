@@ -33,9 +33,10 @@ struct program {
 
 enum { UNFIT_BUFFER = -3 };
 
-int uop_launch(const struct program *program, void *arrays, char *arena, int64_t start, int64_t stop) {
+int uop_launch(const struct program *program, void *arrays, char *arena, int64_t start,
+               int64_t stop) {
   const struct python *python = program->python;
-  struct view *views = malloc(program->given * sizeof *views + (program->total + 1) * sizeof(void *));
+  struct view *views = malloc(program->given * sizeof *views + program->total * sizeof(void *) + 1);
   if (!views) return UOP_NO_MEMORY;
   void **pointers = (void **)(views + program->given);
 

@@ -142,7 +142,7 @@ UOP_INLINE f32xN wave_f32xN(f32xN a, f32 turn) {
   f64xN wide = to_double_f32xN(a);
   f64xN n = (wide * 0.3183098861837907 + (f64)turn + 0x1.8p52) - 0x1.8p52, k = n - (f64)turn;
   f32xN r = to_single_f64xN((wide - k * 0x1.921fb544p1) - k * 0x1.0b4611a626331p-33), t = r * r;
-  f32xN p = step_f32xN(step_f32xN(splat_f32xN(2.6060538e-06f), t, -0.00019809768f), t, 0.008333069f);
+  f32xN p = step_f32xN(step_f32xN(splat_f32xN(2.6060538e-6f), t, -1.9809768e-4f), t, 0.008333069f);
   u32xN odd = bits_f32xN(to_single_f64xN(n) + 0x1.8p23f) << 31;
   return from_bits_f32xN(bits_f32xN(fma_f32xN(step_f32xN(p, t, -0.1666666f) * t, r, r)) ^ odd);
 }

@@ -31,13 +31,15 @@ UOP_INLINE TxN greater_TxN(TxN a, TxN b) { return select_TxN(a > b, a, b); }
 
 UOP_INLINE TxN lesser_TxN(TxN a, TxN b) { return select_TxN(a < b, a, b); }
 
-/* The two orders differ only for zeros, where AND picks +0, and for NaN, which the mask restores. */
+/* The two orders differ only for zeros, where AND picks +0, and NaN, which the masks restore. */
 UOP_INLINE TxN max_TxN(TxN a, TxN b) {
   return (TxN)(((SxN)greater_TxN(a, b) & (SxN)greater_TxN(b, a)) | (a != a) | (b != b));
 }
 
 /* The two orders differ only for zeros and NaN, and OR keeps both -0 and NaN. */
-UOP_INLINE TxN min_TxN(TxN a, TxN b) { return (TxN)((SxN)lesser_TxN(a, b) | (SxN)lesser_TxN(b, a)); }
+UOP_INLINE TxN min_TxN(TxN a, TxN b) {
+  return (TxN)((SxN)lesser_TxN(a, b) | (SxN)lesser_TxN(b, a));
+}
 
 UOP_INLINE TxN relu_TxN(TxN x) { return (TxN)(~(x <= 0) & (SxN)x); }
 

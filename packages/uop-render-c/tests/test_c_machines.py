@@ -1,0 +1,80 @@
+"""Code for processors that this machine need not have: NEON under an emulator, and AVX-512."""
+
+import platform
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from c_plans import Builder, context, matmul
+from test_c_elementwise import edges, table
+from test_c_fast_math import REFERENCES, ulps
+from test_c_loops import add_strides, add_transposes
+
+from uop_ir import Op, dtypes
+from uop_render_c import render
+
+pytestmark = pytest.mark.slow
+
+FLAGS = "-O2 -ffp-contract=off -fno-math-errno -Wall -Wextra -Werror"
+MAIN = """
+#include <stdio.h>
+#include <stdlib.h>
+int main(void) {
+  size_t sizes[] = {%s}, count = sizeof sizes / sizeof *sizes;
+  void *buffers[count];
+  for (size_t k = 0; k < count; k++)
+    if (fread(buffers[k] = malloc(sizes[k]), sizes[k], 1, stdin) != 1) return 1;
+  uop_run(buffers, 0, count, 0);
+  for (size_t k = 0; k < count; k++) fwrite(buffers[k], sizes[k], 1, stdout);
+}
+"""
+
+
+def on_arm(folder, builder, numerics):
+    if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
+        pytest.skip("needs aarch64-linux-gnu-gcc and qemu-aarch64")
+    sizes = [array.nbytes for array in builder.arrays]
+    source = render(builder.plan, context(numerics)) + MAIN % ", ".join(map(str, sizes))
+    (folder / "a.c").write_text(source)
+    subprocess.run(f"aarch64-linux-gnu-gcc {FLAGS} -static a.c -lm".split(), cwd=folder, check=True)
+    given = b"".join(array.tobytes() for array in builder.arrays)
+    output = subprocess.check_output(["qemu-aarch64", "a.out"], cwd=folder, input=given)
+    parts = np.split(np.frombuffer(output, np.uint8), np.cumsum(sizes)[:-1])
+    return [part.view(array.dtype) for part, array in zip(parts, builder.arrays, strict=True)]
+
+
+def fast_mix(lanes):
+    builder = Builder()
+    x = np.concatenate([edges(dtypes.f32), np.linspace(-9, 9, 1008, dtype=np.float32)])
+    for name in REFERENCES:
+        builder.map(name, lambda v, name=name: v.apply(Op(name)), x, lanes=lanes)
+    matmul(builder, 13, 4 * lanes, 9, lanes)
+    add_strides(builder)
+    add_transposes(builder)
+    return builder
+
+
+def test_neon_has_the_interpreters_bits(tmp_path):
+    builder = table(4)
+    builder.compare(on_arm(tmp_path, builder, "exact"), builder.expected(context())[1])
+
+
+def test_neon_fast_math_is_within_three_ulp(tmp_path):
+    arrays = on_arm(tmp_path, fast_mix(4), "fast")
+    for k, (name, reference) in enumerate(REFERENCES.items()):
+        with np.errstate(all="ignore"):
+            assert ulps(arrays[2 * k + 1], reference(arrays[2 * k].astype(float))).max() <= 3, name
+    a, b, product = arrays[2 * len(REFERENCES) :][:3]
+    np.testing.assert_allclose(product, (a.reshape(13, 9) @ b.reshape(9, 16)).ravel(), atol=1e-5)
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_avx512_code_compiles_to_full_width(compiler):
+    if platform.machine() != "x86_64" or not shutil.which(compiler):
+        pytest.skip(f"needs {compiler} for x86-64")
+    command = f"{compiler} {FLAGS} -march=skylake-avx512 -mprefer-vector-width=512 -S -xc - -o -"
+    for builder, wanted in ((table(16), b"vpmovzxbd"), (fast_mix(16), b"vfmadd231ps")):
+        source = render(builder.plan, context("fast")).encode()
+        lines = subprocess.check_output(command.split(), input=source).splitlines()
+        assert any(wanted in line and b"zmm" in line for line in lines)
