@@ -246,3 +246,32 @@ def test_math_in_a_kernel_has_the_bits_of_math_in_a_graph():
     body = K.end(x.at(K).store(x.at(K).load().apply(Op.EXP2).apply(Op.ERF)))
     interpret_plan(Plan((Storage(f32, 4, 0),), (Kernel("k", (x,), (body,), (0,)),)), [data])
     np.testing.assert_array_equal(data, want)
+
+
+# Long loops compute what they can ahead, as arrays. Nothing else may show it.
+
+LONG = UOp.buffer(0, i32, 5000)
+N = UOp.range(UOp.const(5000, i32), 0)
+
+
+def run_long(*statements):
+    data = np.arange(5000, dtype=np.int32)
+    kernel = Kernel("k", (LONG,), (N.end(*statements),), (0,))
+    return interpret_plan(Plan((Storage(i32, 5000, 0),), (kernel,)), [data]), data
+
+
+def test_a_long_loop_sees_its_own_stores():
+    before = LONG.at((N - 1).maximum(0)).load()
+    code, data = run_long(LONG.at(N).store(before + N * N % 7), UOp(Op.CHECK, (N.lt(4999),), 2))
+    assert code == 2
+    np.testing.assert_array_equal(data, np.cumsum(np.arange(5000) ** 2 % 7))
+
+
+def test_a_long_loop_meets_the_error_of_its_earliest_iteration():
+    scratch = UOp.alloc(0, i32, 5000)
+    with pytest.raises(FaultError, match="division"):
+        run_long(LONG.at(N).store(ONE.apply(Op.SHL, N) + ONE // (N - 20)))
+    with pytest.raises(StageError, match="never written"):
+        run_long(LONG.at(N).store(scratch.at(N).load()))
+    with pytest.raises(StageError, match="a read at -1"):
+        run_long(scratch.at(N).store(LONG.at(N - 1).load()))

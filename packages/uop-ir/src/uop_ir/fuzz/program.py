@@ -157,7 +157,8 @@ def _gradient(b: Builder) -> UOp:
 
 # The steps on offer, by the features that they need. One that is listed twice is twice as likely.
 _STEPS: list[tuple[Feature, list[Step]]] = [
-    (Feature.SCALARS, [values.arithmetic] * 5 + [values.integer_op, values.choice] * 2),
+    (Feature.SCALARS, [values.arithmetic] * 5),
+    (Feature.SCALARS, [values.integer_op, values.choice] * 2),
     (Feature.SCALARS, [values.float_op, values.conversion, values.marker]),
     (Feature.EXTENSIONS, [values.float_op]),
     (Feature.MATH, [values.math_op] * 2),
@@ -168,6 +169,7 @@ _STEPS: list[tuple[Feature, list[Step]]] = [
     (Feature.EXTENSIONS | Feature.SHAPES, [values.iota, values.flip, values.cat, values.update]),
     (Feature.EXTENSIONS | Feature.SHAPES, [values.gather_or_scatter, values.scan_or_sort]),
     (Feature.EXTENSIONS | Feature.SHAPES | Feature.REDUCTIONS, [values.window] * 2),
+    (Feature.EXTENSIONS | Feature.SHAPES | Feature.REDUCTIONS, [values.triangle, values.attention]),
     (Feature.MEMORY, [_store] * 4),
     (Feature.LOOPS, [_loop] * 2),
     (Feature.CALLS, [_call]),

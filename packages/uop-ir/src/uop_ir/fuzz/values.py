@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from uop_ir.dtype import dtypes
 from uop_ir.fuzz.builder import Builder, Feature
@@ -169,6 +170,52 @@ def contraction(b: Builder) -> UOp:
 
 def iota(b: Builder) -> UOp:
     return UOp(Op.IOTA, dtype=b.choose((dtypes.i32, dtypes.i64)), shape=(b.size(),))
+
+
+def _positions(shape: tuple[int, ...], axis: int) -> UOp:
+    line = UOp(Op.IOTA, dtype=dtypes.i32, shape=(shape[axis],))
+    return line.reshape(tuple(n if k == axis else 1 for k, n in enumerate(shape))).expand(shape)
+
+
+def _masked(b: Builder, x: UOp, axes: Sequence[int], fill: float) -> UOp:
+    rows, columns = (_positions(x.shape, axis) for axis in axes)
+    hidden = (rows + b.choose((0, 0, 0, -2, 1, 20))).lt(columns)
+    return hidden.where(x.like(fill), x) if b.chance(0.5) else (hidden ^ True).where(x, fill)
+
+
+def triangle(b: Builder) -> UOp:
+    """A constant on one side of a diagonal."""
+    x = b.pick(b.arithmetic, 2)
+    return _masked(b, x, b.random.sample(range(len(x.shape)), 2), b.choose((0, 0, -9)))
+
+
+def attention(b: Builder) -> UOp:
+    """Two products with a causal softmax between them."""
+    q = b.pick(b.floats, 2)
+    *batch, rows, depth = q.shape
+    room = min(b.most // max(math.prod(batch) * max(rows, depth), 1), 32 * b.most // max(q.size, 1))
+    columns = min(b.choose((rows, b.size())), room)
+    scores = _product(q, b.operand(q.dtype, (*batch, depth, columns)))
+    last = len(q.shape) - 1
+    scores = _masked(b, scores, (last - 1, last), -math.inf)
+
+    def along_rows(x: UOp, op: Op) -> UOp:
+        folded = x.permute([last, *range(last)]).reduce(op)
+        return folded.reshape((*batch, rows, 1)).expand(x.shape)
+
+    weights = scores - along_rows(scores, Op.MAX)
+    weights = weights.apply(Op.EXP) if Feature.MATH in b.features else (weights + 4.0).maximum(0.0)
+    weights = weights.apply(Op.FDIV, along_rows(weights, Op.ADD))
+    return _product(weights, b.operand(q.dtype, (*batch, columns, min(depth, 32))))
+
+
+def _product(x: UOp, y: UOp) -> UOp:
+    """The matrix product of the last two axes."""
+    *batch, m, k = x.shape
+    n, count = y.shape[-1], len(batch)
+    shape = (*batch, m, k, n)
+    terms = x.reshape((*batch, m, k, 1)).expand(shape) * y.reshape((*batch, 1, k, n)).expand(shape)
+    return terms.permute([count + 1, *range(count + 1), count + 2]).reduce(Op.ADD)
 
 
 def flip(b: Builder) -> UOp:

@@ -24,15 +24,18 @@ Value = Any  # an array, or a NumPy scalar for shape ()
 Function = Callable[..., Value]
 
 
-def function_of(node: UOp) -> Function:
-    """The function of an elementwise node's operands. For math ops, that of `fast` numerics."""
+def function_of(node: UOp, on_arrays: bool = False) -> Function:
+    """The function of an elementwise node's operands. For math ops, that of `fast` numerics.
+
+    With `on_arrays`, it takes arrays even if the node is a scalar.
+    """
     if node.op is Op.CAST:
         return partial(_cast, node.src[0].dtype, node.dtype)
     if node.op is Op.BITCAST:
         return partial(_bitcast, node.src[0].dtype, node.dtype)
     if node.op in MATH_OPS:
         return partial(_in_float64, _MATH[node.op])
-    if not node.shape and node.op in _ON_SCALARS:
+    if not (node.shape or on_arrays) and node.op in _ON_SCALARS:
         return _ON_SCALARS[node.op]
     return _ON_ARRAYS[node.op]
 

@@ -2,6 +2,9 @@
 
 A body is first turned into steps: closures that each fill one register or write one element. A
 value that cannot fault and reads no memory is computed in the outermost loop that can hold it.
+In a long innermost loop, what does not read the loop's own stores is computed ahead, for many
+iterations at once.
+
 An access out of range, or a read of an element never written, is a StageError.
 """
 
@@ -15,7 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uop_ir.errors import StageError
+from uop_ir.errors import FaultError, StageError
 from uop_ir.interpreter.elementwise import Function, Value, function_of
 from uop_ir.interpreter.memory import check_buffers
 from uop_ir.interpreter.shaped import SHAPED
@@ -27,6 +30,9 @@ from uop_ir.walk import toposort
 
 # A step that is a loop returns the steps of all its iterations.
 Step = Callable[[], "Iterator[Step] | None"]
+
+# How many iterations are computed ahead at once. With fewer, arrays cost more than they save.
+_FEWEST_AHEAD, _MOST_AHEAD = 16, 4096
 
 
 def interpret_plan(
@@ -63,6 +69,14 @@ class Block:
     def of(data: NDArray[Any]) -> Block:
         return Block(data, None)
 
+    def take(self, offsets: Value, size: int) -> Value:
+        """The elements at `offsets`, if all are written and among the first `size`."""
+        if offsets.min() < 0 or offsets.max() >= size:
+            raise IndexError("out of range")
+        if self.written is not None and not np.frombuffer(self.written, bool)[offsets].all():
+            raise IndexError("never written")
+        return self.data[offsets]
+
 
 def _flags(size: int, zeroed: bool = False) -> bytearray | None:
     return None if zeroed else bytearray(size)
@@ -87,11 +101,11 @@ def run_kernel(kernel: Kernel, blocks: Sequence[Block], context: Context) -> set
 
 @dataclass
 class _Scope:
-    """A loop being translated: its statements to come, its steps so far, and what they compute."""
+    """A loop being translated: its statements to come, and its steps so far, each with its node."""
 
     loop: UOp | None
     statements: Iterator[UOp]
-    steps: list[Step] = field(default_factory=list)
+    steps: list[tuple[UOp, Step]] = field(default_factory=list)
     computed: list[UOp] = field(default_factory=list)
 
 
@@ -104,6 +118,7 @@ class _Translation:
         self.scratch: list[bytearray] = []
         self.failed: set[int] = set()
         self.registers: dict[UOp, Value] = {}
+        self.inputs: dict[UOp, Sequence[UOp]] = {}  # the registers that a value's step reads
         self.scopes = [_Scope(None, iter(kernel.body))]
         self.depth: dict[UOp, int] = {}  # of the values whose registers are good at this point
 
@@ -113,12 +128,12 @@ class _Translation:
             if (statement := next(scope.statements, None)) is not None:
                 self._statement(statement)
             elif scope.loop is None:
-                return scope.steps
+                return [step for _, step in scope.steps]
             else:
                 self.scopes.pop()
                 for node in scope.computed:
                     del self.depth[node]
-                self.scopes[-1].steps.append(self._loop(scope.loop, scope.steps))
+                self.scopes[-1].steps.append((scope.loop, self._loop(scope.loop, scope.steps)))
 
     def _error(self, problem: str) -> StageError:
         return StageError(f"kernel {self.kernel.name}: {problem}")
@@ -126,10 +141,10 @@ class _Translation:
     def _statement(self, node: UOp) -> None:
         if node.op is Op.STORE:
             self._compute(*self._operands(node), node.src[1])
-            self.scopes[-1].steps.append(self._store(node))
+            self.scopes[-1].steps.append((node, self._store(node)))
         elif node.op is Op.CHECK:
             self._compute(node.src[0])
-            self.scopes[-1].steps.append(self._check(node))
+            self.scopes[-1].steps.append((node, self._check(node)))
         elif node.op is Op.END and (counter := node.src[-1]) not in self.depth:
             self._compute(counter.src[0])
             self.depth[counter] = len(self.scopes)
@@ -160,13 +175,13 @@ class _Translation:
                 self.registers[node], self.depth[node] = node.dtype.numpy.type(node.arg), 0
                 continue
             src = self._operands(node)
-            depth = here
+            self.inputs[node], depth = src, here
             if node.op is not Op.LOAD and all(x in self.depth for x in src):
                 if not _may_fault(node):
                     depth = max((self.depth[x] for x in src), default=0)
                 self.depth[node] = depth
                 self.scopes[depth].computed.append(node)
-            self.scopes[depth].steps.append(self._value(node, src))
+            self.scopes[depth].steps.append((node, self._value(node, src)))
 
     def _value(self, node: UOp, src: Sequence[UOp]) -> Step:
         if node.op is Op.LOAD:
@@ -233,24 +248,77 @@ class _Translation:
 
         return check
 
-    def _loop(self, counter: UOp, body: list[Step]) -> Step:
-        registers, number = self.registers, counter.dtype.numpy.type
+    def _loop(self, counter: UOp, steps: list[tuple[UOp, Step]]) -> Step:
+        registers, dtype = self.registers, counter.dtype.numpy
         private = self.scratch if counter.arg.kind is AxisKind.THREAD else []
+        ahead = {} if counter.arg.kind is AxisKind.THREAD else self._independent(steps)
+        whole = [step for _, step in steps]
+        rest = [step for node, step in steps if node not in ahead]
+        read = {x for node, _ in steps if node not in ahead for x in self._reads(node)}
 
         def loop() -> Iterator[Step]:
-            for i in range(registers[counter.src[0]]):
-                for written in private:
-                    written[:] = bytes(len(written))
-                registers[counter] = number(i)
-                yield from body
+            count = int(registers[counter.src[0]])
+            for start in range(0, count, _MOST_AHEAD):
+                counts = np.arange(start, min(start + _MOST_AHEAD, count), dtype=dtype)
+                known = (
+                    self._ahead(ahead, {counter: counts}) if len(counts) >= _FEWEST_AHEAD else None
+                )
+                columns = {counter: counts} | {x: known[x] for x in read if known and x in known}
+                for row in zip(*columns.values(), strict=True):
+                    for written in private:
+                        written[:] = bytes(len(written))
+                    registers.update(zip(columns, row, strict=True))
+                    yield from rest if known else whole
 
         return loop
 
+    def _reads(self, node: UOp) -> Sequence[UOp]:
+        if node.op is Op.STORE:
+            return node.src[0].src[1], node.src[1]
+        return self.inputs.get(node, node.src)
 
-def _function(node: UOp, context: Context) -> Function:
+    def _independent(self, steps: list[tuple[UOp, Step]]) -> dict[UOp, Sequence[UOp]]:
+        """The values of an innermost loop that read nothing that it stores, with their inputs."""
+        nodes = [node for node, _ in steps]
+        if any(node.op is Op.RANGE for node in nodes):
+            return {}
+        targets = {u.src[0].src[0] for u in nodes if u.op is Op.STORE}
+        stored = [self._block(memory).data for memory in targets]
+        dependent = {u for u in nodes if u.op in (Op.STORE, Op.CHECK)}
+        for u in nodes:
+            reads_a_store = u.op is Op.LOAD and any(
+                np.may_share_memory(self._block(u.src[0].src[0]).data, data) for data in stored
+            )
+            if reads_a_store or not dependent.isdisjoint(self._reads(u)):
+                dependent.add(u)
+        return {u: self.inputs[u] for u in nodes if u not in dependent}
+
+    def _ahead(
+        self, values: dict[UOp, Sequence[UOp]], known: dict[UOp, Value]
+    ) -> dict[UOp, Value] | None:
+        """Add `values` to `known`, as arrays with an element for each iteration.
+
+        None if anything goes wrong: the scalar steps will then meet it, in their own order.
+        """
+        [shape] = [counts.shape for counts in known.values()]
+        for node, inputs in values.items():
+            src = [known[x] if x in known else self.registers[x] for x in inputs]
+            try:
+                if node.op is Op.LOAD:
+                    memory = node.src[0].src[0]
+                    value = self._block(memory).take(src[0], memory.size)
+                else:
+                    value = _function(node, self.context, on_arrays=True)(*src)
+            except (FaultError, IndexError):
+                return None
+            known[node] = value if value.shape else np.full(shape, value)
+        return known
+
+
+def _function(node: UOp, context: Context, on_arrays: bool = False) -> Function:
     if node.op in MATH_OPS and context.numerics == "exact":
         return lambda definition: definition
-    return partial(SHAPED[Op.GUARD], node) if node.op is Op.GUARD else function_of(node)
+    return partial(SHAPED[Op.GUARD], node) if node.op is Op.GUARD else function_of(node, on_arrays)
 
 
 def _may_fault(node: UOp) -> bool:
