@@ -85,6 +85,8 @@ def _tiles(job: Job, tiling: Tiling, first: int, count: int, loops: Loops) -> Bo
             views[view] = scratch[view.src[0]].at((Linear.of(row) * width + inside).node())
         indices = unflatten(offset, [extent(axis) for axis in axes])
         nest = nest.rewritten(views).rewritten(dict(zip(axes, indices, strict=True)))
+        if height < period:
+            loops.layouts.partial.add(row)
         inner = (row, *nest.axes[len(axes) :])
         body += skipping_masks(replace(nest, axes=tuple(a for a in inner if a is not ZERO)))
     loops.threaded = threaded

@@ -34,7 +34,7 @@ from uop_kernelize.nest import (
     views_in,
     volume,
 )
-from uop_kernelize.product import Blocking, Product
+from uop_kernelize.product import LINE, LONG, Blocking, Product
 from uop_kernelize.reduction import fold_steps, may_reorder
 
 
@@ -58,7 +58,7 @@ class _Task:
         fold_axes = list(nest.fold_axes)
         if self.any_order:  # a long axis innermost, and a contiguous one if there is a choice
             fold_axes = in_memory_order(fold_axes, views_in(product.factors[1 - side]))
-            fold_axes.sort(key=lambda axis: extent(axis) >= 8)
+            fold_axes.sort(key=lambda axis: extent(axis) >= LONG)
 
         self.rows = loops.box(own, blocking.height, blocking.tile_rows)
         self.columns = loops.box([blocking.lane], blocking.width, self.span)
@@ -100,8 +100,9 @@ class _Task:
         if not self.blocking.packs_rows:
             return [], self.row_factor
         axes = in_memory_order([*self.rows.inner, *self.depth.inner], views_in(self.row_factor))
-        # Rows a large power of two apart would all fall in a few sets of the cache.
-        shape = [*map(extent, axes[:-1]), extent(axes[-1]) + 16 * (extent(axes[-1]) % 32 == 0)]
+        # Rows that are an odd number of cache lines apart fall in every set of the cache.
+        line = LINE // self.dtype.itemsize
+        shape = [*map(extent, axes[:-1]), (ceil_div(extent(axes[-1]), line) | 1) * line]
         offset = flatten(axes, shape)
         cell = self.loops.scratch(self.dtype, offset.bounds[1] + 1).at(offset.node())
         # Tiles read past a limit on the rows, so the copy has rows of its own, with no limit.

@@ -19,7 +19,7 @@ from uop_kernelize.loops import Body, Loops, repeat, window_start
 from uop_kernelize.nest import Nest, coalesce, extent, partition, refine, resolve, volume
 
 # Cycles for a vector that is transposed in a tile, and the penalty for a layout that is not
-# row-major, which some later reader may have to undo.
+# row-major, which some later reader may have to undo. A transposed matrix nearly always is undone.
 TRANSPOSED, UNUSUAL_LAYOUT = 3.0, 1.0
 # A nest is cut at its masks into as many parts as keep its code within this many nodes.
 PARTITION_BUDGET = 1000
@@ -66,7 +66,8 @@ def write_cost(nest: Nest, lane: UOp, loops: Loops) -> float:
     cost = 0.0
     for view in nest.writes:
         if layout := loops.layouts.layout_for(view, lane):
-            cost += UNUSUAL_LAYOUT * (layout.stride > 1 and view.src[0].op is Op.BUFFER)
+            penalty = UNUSUAL_LAYOUT if len(nest.axes) > 2 else 3 * TRANSPOSED
+            cost += penalty * (layout.stride > 1 and view.src[0].op is Op.BUFFER)
         else:
             cost += 1.1 * access_cost([strides(view)], lane, loops)
     return cost

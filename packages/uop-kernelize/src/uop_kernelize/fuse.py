@@ -27,6 +27,8 @@ MANY_SLICES = 8
 
 SLICE = "it is one of many slices; once it is copied, the steps that use them can share kernels"
 
+_FINISHES = "it finishes a reduction, and is used more than once"
+
 _FOLDS = (Op.REDUCE, Op.FOLD)
 _ALWAYS = {
     Op.STAGE: "the program asks for it with `stage`",
@@ -132,12 +134,15 @@ class _Fuser:
             return SLICE
         if self.depth[node] > MAX_DEPTH:
             return "the expression that uses it is already very long"
+        finishes = self.tuned and estimate.follows_fold
+        if node.op is Op.PERMUTE and finishes and places > 1 and not repeated:
+            return _FINISHES
         if node.op not in ELEMENTWISE_OPS and node.op not in (Op.PAD, Op.GATHER):
             return None
         if not repeated and places == 1:
             return None
-        if self.tuned and estimate.follows_fold:
-            return "it finishes a reduction, and is used more than once"
+        if finishes:
+            return _FINISHES
         if not self._is_cheap(estimate) or (repeated and estimate.cycles > 2 * CHEAP):
             return "it costs more to compute again than to read back"
         widens = node.op is Op.CAST and self.estimates[node.src[0]].cycles == 0

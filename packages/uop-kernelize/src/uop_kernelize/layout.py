@@ -34,10 +34,14 @@ class Layout(NamedTuple):
 
 @dataclass
 class Layouts:
-    """The blocks that are not row-major, and those whose layout is still `open`."""
+    """The blocks that are not row-major, and those whose layout is still `open`.
+
+    A `partial` axis covers one tile of a longer one.
+    """
 
     chosen: dict[UOp, Layout] = field(default_factory=dict)
     open: set[UOp] = field(default_factory=set)
+    partial: set[UOp] = field(default_factory=set)
 
     def apply(self, nest: Nest, only: set[UOp] | None = None) -> Nest:
         """The nest with its row-major offsets turned into real ones."""
@@ -56,20 +60,13 @@ class Layouts:
         layout = Layout(form.terms.get(lane, 0), extent(lane))
         if (
             block not in self.open
-            or layout.stride < 1
+            or not layout.stride
             or block.size % (layout.stride * layout.size)
         ):
             return None
-        whole = all(
-            c < layout.stride or c >= layout.stride * layout.size or term is lane
-            for term, c in form.terms.items()
-        )
-        return layout if whole and not self._splits_rows(form, layout) else None
-
-    @staticmethod
-    def _splits_rows(form: Linear, layout: Layout) -> bool:
-        """Whether the lane axis is only a part of a longer one, which readers would split."""
-        return layout.place(form).terms.keys() != form.terms.keys()
+        # Other kernels would have to split an axis to follow a layout that moves only part of it.
+        splits = lane in self.partial or layout.place(form).terms.keys() != form.terms.keys()
+        return None if splits and block.op is Op.BUFFER and layout.stride > 1 else layout
 
     def settle(self, nest: Nest, lane: UOp | None) -> Nest:
         """Fix the layouts of the blocks that a nest fills, given its vector axis."""

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from uop_ir import Op, UOp, toposort
@@ -25,8 +27,10 @@ HEIGHTS, WIDTHS, DEPTHS = (512, 256, 128, 64), (1024, 256, 128, 64, 32, 16), (10
 PORTS, LATENCY = 2, 4
 # Cycles to go round a tile's loop, and to set a tile up and put it away.
 STEP_OVERHEAD, TILE_OVERHEAD = 0.8, 30
-# Beyond this many bytes from one term to the next, reads crowd into a few sets of the cache.
-NEAR = 256
+# An L1 cache has SETS sets of lines of LINE bytes. One operand may have this many lines of each.
+LINE, SETS, WAYS = 64, 64, 4
+# The innermost loop over terms should be at least this long.
+LONG = 8
 # The cycles for a vector that comes from beyond L2, with the prefetcher's help and without it.
 # It helps while no more than STREAMS rows are read side by side.
 STREAMED, MISSED, STREAMS = 2, 10, 32
@@ -103,16 +107,17 @@ class _Model:
         moves = [strides(view) for view in views_in(panel)]
         self.awkward = access_cost(moves, lane, loops, nest.fold_axes)
         self.packing = expression_cost([panel]) + self.awkward
-        self.panel_far = self._is_far(panel, nest)
-        self.panel_ready = panel.op is Op.LOAD and not self.panel_far
-        self.rows_far, self.rows_ready = self._is_far(scalar, nest), scalar.op is Op.LOAD
+        self.panel_step, self.rows_step = self._step(panel, nest), self._step(scalar, nest)
+        self.panel_is_read, self.rows_are_read = panel.op is Op.LOAD, scalar.op is Op.LOAD
         self.finish = expression_cost(nest.effects) + write_cost(nest, lane, loops) / 2
         self.results = sum(lane in strides(view) for view in nest.writes + views_in(*nest.effects))
 
-    def _is_far(self, factor: UOp, nest: Nest) -> bool:
+    def _step(self, factor: UOp, nest: Nest) -> int:
+        """The bytes from one term of a factor to the next."""
+        long = [axis for axis in nest.fold_axes if extent(axis) >= LONG] or nest.fold_axes
         moves = map(strides, views_in(factor))
-        steps = (min(abs(move.get(axis, 0)) for axis in nest.fold_axes) for move in moves)
-        return any(step * self.itemsize > NEAR for step in steps)
+        steps = (min(abs(move.get(axis, 0)) for axis in long) for move in moves)
+        return max(steps, default=0) * self.itemsize
 
     def blockings(self) -> Iterator[Blocking]:
         for height, width, depth, tile in itertools.product(
@@ -121,7 +126,7 @@ class _Model:
             dict.fromkeys(min(n, self.terms) for n in DEPTHS),
             self._tiles(),
         ):
-            if height * (width + depth * self.rows_far) * self.itemsize <= L2_BYTES:
+            if height * (width + depth * (self.rows_step > LINE)) * self.itemsize <= L2_BYTES:
                 yield self._blocking(height, width, depth, *tile)
 
     def _tiles(self) -> Iterator[tuple[int, int]]:
@@ -139,14 +144,16 @@ class _Model:
         row_blocks, height = _cut(self.rows, most_rows, rows)
         column_blocks, width = _cut([self.columns], most_columns, span)
         tiles, panels = ceil_div(height, rows), ceil_div(width, span)
-        reused = tiles > 2 and not self.panel_ready
-        packs_panel = bool(self.awkward or width % span or reused)
-        packs_rows = panels > 2 and (self.rows_far or not self.rows_ready)
+        ready = self.panel_is_read and _stays_cached(self.panel_step, depth)
+        packs_panel = bool(self.awkward or width % span or (tiles > 2 and not ready))
+        crowded = not _stays_cached(self.rows_step, depth)
+        packs_rows = panels > 1 and (crowded or not self.rows_are_read)
+        crowded = crowded and not (packs_rows and _stays_cached(3 * LINE, depth))
 
         step = max(rows * vectors / PORTS, 1.2 * (rows + vectors) / PORTS, LATENCY)
-        step += STEP_OVERHEAD + (self.rows_far and not packs_rows)
+        step += STEP_OVERHEAD + 4 * crowded
         task = tiles * panels * (self.terms * step + ceil_div(self.terms, depth) * TILE_OVERHEAD)
-        streams = not self.panel_far or (depth <= STREAMS and panels >= 8)
+        streams = self.panel_step <= 4 * LINE or (depth <= STREAMS and panels >= 8)
         near = self.columns * self.terms * self.itemsize <= L2_BYTES
         fetch = 1 if near else STREAMED if streams else MISSED
         task += panels * vectors * self.terms * (fetch + packs_panel * self.packing)
@@ -158,6 +165,14 @@ class _Model:
             tasks = _turns(int(tasks))
         sizes = (self.lanes, depth, rows, vectors, most_rows, most_columns)
         return Blocking(task * tasks, self.side, self.lane, *sizes, packs_panel, packs_rows)
+
+
+@lru_cache(maxsize=1024)
+def _stays_cached(step: int, count: int) -> bool:
+    """Whether reads `step` bytes apart stream in, or else spread over enough sets to stay in L1."""
+    return (
+        step <= LINE or max(Counter(k * step // LINE % SETS for k in range(count)).values()) <= WAYS
+    )
 
 
 def _cut(sizes: list[int], most: int, multiple: int) -> tuple[int, int]:

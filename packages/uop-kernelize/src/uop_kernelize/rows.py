@@ -126,9 +126,15 @@ def _footprint(view: UOp) -> int:
 
 
 def _tilings(group: Group, counts: frozenset[int]) -> Iterator[Tiling]:
-    """The tilings that suit the group, the finest rows first."""
+    """The tilings that suit the group, the best first.
+
+    Fine rows make small tiles. But images may be laid out channels-last, so they are kept whole.
+    """
+    images = any(len(nest.axes) > 3 for nest in group.nests) and not any(
+        map(Product.of, group.nests)
+    )
     cycles = sum(nest.cycles for nest in group.nests) // LANES
-    for rows in sorted(counts, reverse=True):
+    for rows in sorted(counts, reverse=not images):
         period = min(extent(row_axes(nest, rows)[-1]) for nest in group.nests)
         if any(extent(row_axes(nest, rows)[-1]) % period for nest in group.nests):
             continue

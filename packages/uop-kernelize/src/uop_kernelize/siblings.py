@@ -13,17 +13,23 @@ from functools import partial
 
 from uop_ir import Op, UOp, toposort
 from uop_ir.linear import Linear
-from uop_kernelize.blocks import Blocks, Step
+from uop_kernelize.blocks import Blocks, Step, size_in_bytes
+from uop_kernelize.cost import L1_BYTES
 from uop_kernelize.dag import merge_greedily
-from uop_kernelize.nest import Nest, divisor_of, extent, new_axis, refine, volume
+from uop_kernelize.nest import Nest, divisor_of, extent, new_axis, refine, views_in, volume
+from uop_kernelize.product import Product
 
 # Beyond these, a loop runs out of registers and of streams that the prefetcher can follow.
 MAX_NODES, MAX_BLOCKS = 400, 12
+# A contraction finishes a block at a time, in short rows, which is a slow way to go through memory.
+MAX_PRODUCT_STREAMS = 5
 
 
 def merge_siblings(steps: list[Step], blocks: Blocks) -> list[Step]:
     """The steps, merged where they can be, and without the stores that nobody reads any more."""
-    steps = merge_greedily(steps, partial(_join, blocks))
+    # Elementwise steps join each other first, so that a fold takes all of a pass or none of it.
+    for with_folds in (False, True):
+        steps = merge_greedily(steps, partial(_join, blocks, with_folds))
     needed: set[UOp] = set()
     kept = []
     for step in reversed(steps):
@@ -53,18 +59,28 @@ def dense_digits(index: UOp, axes: tuple[UOp, ...]) -> dict[UOp, int] | None:
     return form.terms if form.const == 0 and len(form.terms) == len(axes) else None
 
 
-def _join(blocks: Blocks, first: Step, second: Step) -> Step | None:
+def _join(blocks: Blocks, with_folds: bool, first: Step, second: Step) -> Step | None:
     producer, consumer = first.work, second.work
     if not (isinstance(producer, Nest) and isinstance(consumer, Nest)):
         return None
     if not (can_move(first, blocks) and can_move(second, blocks)):
         return None
-    if volume(producer.axes) != volume(consumer.axes) or (producer.term and consumer.term):
+    folds = bool(producer.term) + bool(consumer.term)
+    if volume(producer.axes) != volume(consumer.axes) or folds > with_folds:
         return None
     touched = {*first.reads, *second.reads, *first.writes, *second.writes} - blocks.free
     if len(producer.nodes) + len(consumer.nodes) > MAX_NODES or (
         sum(block.size > 1 for block in touched) > MAX_BLOCKS
     ):
+        return None
+    finish = [
+        view.src[0]
+        for view in producer.writes
+        + consumer.writes
+        + views_in(*producer.effects, *consumer.effects)
+    ]
+    streams = sum(size_in_bytes(block) > L1_BYTES for block in set(finish))
+    if streams > MAX_PRODUCT_STREAMS and (Product.of(producer) or Product.of(consumer)):
         return None
     views = [view for view in consumer.reads if view.src[0] in first.writes]
     if not views or dense_digits(views[0].src[1], consumer.axes) is None:
