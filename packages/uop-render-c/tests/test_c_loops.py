@@ -94,6 +94,21 @@ def add_sums(builder):
     )
 
 
+def add_extremes(builder):
+    """A running maximum that starts at INT_MIN, of values that are negations."""
+    for term in (
+        lambda x: x.lt(100).cast(i32),
+        lambda x: -x.cast(i32),
+        lambda x: (x.cast(i32) ^ -1) + 1,
+    ):
+        x, out = builder.buffer(noise(16, dtypes.u8)), builder.output(i32, 8)
+        k, lane = axes((2, LOOP), (8, VECTOR))
+        best = UOp.alloc(0, i32, 8).at(lane)
+        step = best.store(best.load().maximum(term(x.at(k * 8 + lane).load())))
+        start, stop = best.store(-(2**31)), out.at(lane).store(best.load())
+        builder.kernel("extreme", lane.end(start), nest([k, lane], step), lane.end(stop))
+
+
 def add_reloads(builder):
     """A load is shared only until its memory is written, in a loop as well."""
     x = builder.buffer(np.int32([3, 1, 1, 1]))
@@ -135,6 +150,7 @@ def everything():
     matmul(builder, 13, 32, 5)
     for add in (add_transposes, add_strides, add_windows, add_sums, add_reloads, add_parts):
         add(builder)
+    add_extremes(builder)
     add_checks(builder)
     return builder
 

@@ -157,7 +157,8 @@ class Arithmetic:
 
     def number_from_mask(self, mask: Value, element: str) -> Value:
         mask = self.convert(mask, "i32")
-        return self.convert(self.code.value(_NEGATE, (mask,), "i32", mask.lanes), element)
+        bit = self.code.value(Form("{} & 1", LOOSE, UNARY), (mask,), "i32", mask.lanes)
+        return self.convert(bit, element)
 
     def _literal(self, value: float, element: str) -> Value:
         if element == "bool":
@@ -290,7 +291,8 @@ class Arithmetic:
         if element == "u8":
             if lanes == 1:  # C widens the operands to int
                 form = form._replace(text=f"(u8)({form.text})", binds=UNARY)
-        elif op is Op.SHL or (op in (Op.ADD, Op.MUL) and may_wrap(node)):
+        elif op is Op.SHL or (op in (Op.ADD, Op.MUL) and (lanes > 1 or may_wrap(node))):
+            # Vectors always go unsigned: GCC 12 miscompiles `INT_MIN > -v` for a signed vector.
             unsigned = f"({type_name('u' + element[1:], lanes)}){{}}"
             text = f"({a.type})({form.text.format(unsigned, unsigned)})"
             form = Form(text, UNARY, UNARY, UNARY)
