@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from uop_ir import Context, Op, UOp, dtypes, evaluate, toposort
+from uop_ir import Context, Graph, Op, UOp, compile, dtypes, evaluate, toposort
 from uop_ir.expander import expand_math
 from uop_ir.ops import CORE_GRAPH_OPS, MATH_OPS
 
@@ -26,7 +26,7 @@ REFERENCE = {
     Op.POW: np.power,
 }
 # The most ulps allowed. An f32 op that is not listed rounds an f64 result, so it is within 0.5001.
-F32_ULPS = {Op.EXP2: 1.5, Op.LOG2: 4.5, Op.SQRT: 1.5}
+F32_ULPS = {Op.EXP2: 1.5, Op.LOG2: 3.5, Op.SQRT: 1.5}
 F64_ULPS = dict.fromkeys(MATH_OPS, 1.5) | {
     **dict.fromkeys((Op.SQRT, Op.LOG, Op.LOG2), 0.51),
     **dict.fromkeys((Op.EXPM1, Op.ERF, Op.POW), 2.0),
@@ -109,7 +109,7 @@ def test_f64_error(op):
     assert measure(op, np.float64, 3000) <= F64_ULPS[op]
 
 
-@pytest.mark.parametrize("limit, bound", [(math.pi, 3e-7), (100, 4e-7), (10_000, 6e-7)])
+@pytest.mark.parametrize("limit, bound", [(math.pi, 2e-7), (100, 2.5e-7), (10_000, 3.5e-7)])
 def test_f32_sine_error(limit, bound):
     assert sine_error(limit, 100_000) <= bound
 
@@ -168,9 +168,18 @@ def test_definition_holds_no_math_op(op, dtype):
         assert used <= CORE_GRAPH_OPS | {Op.PARAM}
 
 
+def compiled_fast_error(op, dtype, count):
+    """For the table in the docs; it needs the kernelizer, the C renderer and a compiler."""
+    arrays = operands(op, dtype, count)
+    inputs, got = tuple(map(UOp.array, arrays)), np.empty_like(arrays[0])
+    compile(Graph.of(inputs, [UOp(op, inputs)]), default_numerics="fast").run([*arrays, got])
+    return ulps(op, arrays, got)
+
+
 if __name__ == "__main__":
+    print("op       exact f32  exact f64   fast f32   fast f64")
     for op in REFERENCE:
-        single = "absolute" if op is Op.SIN else f"{measure(op, np.float32, 100_000):.2f}"
-        print(f"{op:8} f32 {single:8}  f64 {measure(op, np.float64, 100_000):.2f}")
-    for limit in (math.pi, 100, 10_000):
-        print(f"f32 sin up to {limit:g}: {sine_error(limit, 900_000):.1e}")
+        errors = [f(op, d, 100_000) for f in (measure, compiled_fast_error) for d in WIDER]
+        print(f"{op:7}", *[f"{error:10.3g}" for error in errors])
+    for limit in (math.pi, 100, 10_000, 1e6):
+        print(f"exact f32 sin up to {limit:g}: absolute error {sine_error(limit, 900_000):.1e}")
