@@ -231,6 +231,13 @@ def test_what_the_language_forbids(y, x, words):
         check_gradient(y, x)
 
 
+def test_a_call_whose_body_uses_x_is_on_its_path_but_params_are_local():
+    x, scalar = UOp.const(1.0, dtypes.f32) + 2.0, UOp.param(0, dtypes.f32)
+    with pytest.raises(InvalidGraphError, match="`call`"):
+        autodiff(UOp(Op.CALL, (scalar * x, x.like(5.0))), [x])
+    assert autodiff(UOp(Op.CALL, (scalar * scalar, x)), [scalar]) == [x.like(0.0)]
+
+
 def test_a_forbidden_op_that_no_share_reaches_is_fine():
     y = X.reduce(Op.MUL).apply(Op.DETACH) * total(M.load() * X)
     check_gradient(y, X)

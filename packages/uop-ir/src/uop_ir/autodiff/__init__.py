@@ -57,10 +57,10 @@ def check_gradient(y: UOp, x: UOp) -> None:
 
 def _walk(y: UOp, xs: Sequence[UOp]) -> Iterator[tuple[UOp, list[int]]]:
     """Each node that a share reaches, users first, and which operands it hands one to."""
-    varying = set(xs)
-    between = []
-    for node in toposort([y]):
-        if not varying.isdisjoint(operands(node)):
+    order, varying, between = toposort([y]), set(xs), []
+    capturing = _capturing([node for node in order if node.op is Op.CALL], xs)
+    for node in order:
+        if node in capturing or not varying.isdisjoint(operands(node)):
             varying.add(node)
             between.append(node)
     reached = {y}
@@ -72,6 +72,17 @@ def _walk(y: UOp, xs: Sequence[UOp]) -> Iterator[tuple[UOp, list[int]]]:
         receivers = [k for k, x in enumerate(node.src) if x.dtype.is_float and x in varying]
         reached.update(node.src[k] for k in receivers)
         yield node, receivers
+
+
+def _capturing(calls: Sequence[UOp], xs: Sequence[UOp]) -> set[UOp]:
+    """The calls whose bodies use one of `xs`. One made of params means another value in there."""
+    if not calls:
+        return set()
+    users = {x for x in xs if all(u.op is not Op.PARAM for u in toposort([x]))}
+    for node in toposort([call.src[0] for call in calls], lambda u: u.src):
+        if not users.isdisjoint(node.src):
+            users.add(node)
+    return {call for call in calls if call.src[0] in users}
 
 
 def _wide(dtype: DType) -> DType:
