@@ -69,6 +69,7 @@ PROGRAMS = {
     "matmul_deep": lambda: [matmul(data(3, 263), data(263, 9))],
     "matmul_transposed": lambda: [swap(matmul(swap(data(11, 9)), swap(data(17, 11))))],
     "matmul_narrow": lambda: [matmul(data(2, 5), data(5, 3)), matmul(data(1, 21), data(21, 10))],
+    "matrix_vector": lambda: [matmul(data(19, 45), data(45, 1)), matmul(data(1, 19), data(19, 75))],
     "matmul_f64": lambda: [matmul(data(2, 5, 3), data(3, 9)).cast(dtypes.f64)],
     "softmax": lambda: with_gradients(softmax, data(37, 21)),
     "layer_norm": lambda: with_gradients(lambda x: layer_norm(x) * data(5, 3, 19), data(5, 3, 19)),

@@ -65,11 +65,29 @@ def schedule_nest(nest: Nest, loops: Loops) -> Body:
     return reduction(nest, loops)
 
 
+def _in_place(job: Job) -> dict[UOp, UOp]:
+    """Local blocks that can overwrite the one that they are made from, element by element."""
+    last_reader = {view.src[0]: nest for nest in job.nests for view in nest.reads}
+    found = {}
+    for nest in job.nests:
+        block, offset = nest.writes[0].src
+        if nest.term is not None or len(nest.effects) > 1 or block not in job.local:
+            continue
+        for source in job.local:
+            views = [view for view in nest.reads if view.src[0] is source]
+            alike = (source.dtype, source.size) == (block.dtype, block.size)
+            if alike and views == [source.at(offset)] and last_reader[source] is nest:
+                found[block] = source
+    return found
+
+
 def _tiles(job: Job, tiling: Tiling, first: int, count: int, loops: Loops) -> Body:
     """`count` tiles of each period, from row `first` on, with all the nests inside each."""
     rows, period, height = tiling
     which, tile = loops.axis(rows // period), loops.axis(count)
     scratch = {b: loops.scratch(b.dtype, b.size // rows * height) for b in job.local}
+    for block, earlier in _in_place(job).items():
+        scratch[block] = scratch[earlier]
     loops.layouts.open.update(scratch.values())
     threaded, loops.threaded = loops.threaded, False
     body: Body = []

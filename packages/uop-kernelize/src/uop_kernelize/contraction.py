@@ -34,8 +34,11 @@ from uop_kernelize.nest import (
     views_in,
     volume,
 )
-from uop_kernelize.product import LINE, LONG, Blocking, Product
+from uop_kernelize.product import LINE, Blocking, Product, fold_order
 from uop_kernelize.reduction import fold_steps, may_reorder
+
+# An innermost loop over this few terms, such as a row of a 3 x 3 filter, is written out.
+UNROLLED_TERMS = 3
 
 
 def contraction(nest: Nest, product: Product, blocking: Blocking, loops: Loops) -> Body:
@@ -55,10 +58,7 @@ class _Task:
         self.span = blocking.tile_vectors * blocking.lanes
         self.any_order = may_reorder(nest, loops)
         side, own = blocking.side, product.sides[1 - blocking.side]
-        fold_axes = list(nest.fold_axes)
-        if self.any_order:  # a long axis innermost, and a contiguous one if there is a choice
-            fold_axes = in_memory_order(fold_axes, views_in(product.factors[1 - side]))
-            fold_axes.sort(key=lambda axis: extent(axis) >= LONG)
+        fold_axes = fold_order(nest, product.factors[1 - side], loops)
 
         self.rows = loops.box(own, blocking.height, blocking.tile_rows)
         self.columns = loops.box([blocking.lane], blocking.width, self.span)
@@ -144,6 +144,9 @@ class _Task:
         inside = tidy_node(row.apply(Op.MIN, volume(self.rows.inner) - 1))
         indices = unflatten(Linear.of(inside), [extent(axis) for axis in self.rows.inner])
         steps, skipped = fold_steps(self.depth, loops)
+        if len(steps) > 1 and extent(steps[-1]) <= UNROLLED_TERMS:
+            skipped[steps[-1]] = loops.axis(extent(steps[-1]), AxisKind.UNROLL)
+            steps = [*steps[:-1], skipped[steps[-1]]]
         index = dict(zip(self.rows.inner, indices, strict=True)) | {self.column: column} | skipped
 
         total = loops.scratch(self.dtype, blocking.tile_rows * self.span).at(i * self.span + column)

@@ -49,6 +49,8 @@ class MaskSkipper:
             stop = self._stop_fold if axis in nest.fold_axes else self._stop_nest
             if known and (body := stop(nest, axis, limit, known)):
                 return body
+        for view in nest.writes:  # it may be overwriting a block that had a tail
+            self.tails.pop(view.src[0], None)
         return self.schedule(nest, self.loops)
 
     def _beyond_limit(self, nest: Nest, axis: UOp) -> tuple[UOp, dict[UOp, UOp]]:

@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 from uop_ir import Op, UOp, toposort
 from uop_kernelize.cost import L2_BYTES, MIN_PARALLEL_CYCLES, ceil_div, expression_cost, round_up
-from uop_kernelize.elementwise import access_cost, write_cost
+from uop_kernelize.elementwise import TRANSPOSED, access_cost, in_memory_order, write_cost
 from uop_kernelize.layout import strides
 from uop_kernelize.loops import Loops, box_shape
 from uop_kernelize.nest import Nest, extent, views_in, volume
+from uop_kernelize.reduction import may_reorder
 
 # The block sizes to consider.
 HEIGHTS, WIDTHS, DEPTHS = (512, 256, 128, 64), (1024, 256, 128, 64, 32, 16), (1024, 128, 16)
@@ -29,8 +30,6 @@ PORTS, LATENCY = 2, 4
 STEP_OVERHEAD, TILE_OVERHEAD = 0.8, 30
 # An L1 cache has SETS sets of lines of LINE bytes. One operand may have this many lines of each.
 LINE, SETS, WAYS = 64, 64, 4
-# The innermost loop over terms should be at least this long.
-LONG = 8
 # The cycles for a vector that comes from beyond L2, with the prefetcher's help and without it.
 # It helps while no more than STREAMS rows are read side by side.
 STREAMED, MISSED, STREAMS = 2, 10, 32
@@ -92,6 +91,12 @@ def choose_blocking(nest: Nest, product: Product, loops: Loops) -> Blocking:
     return options[loops.variant % len(options)]
 
 
+def fold_order(nest: Nest, scalar: UOp, loops: Loops) -> list[UOp]:
+    """The axes of the sum, in the order in which the scalar factor has them if that is allowed."""
+    free = may_reorder(nest, loops)
+    return in_memory_order(nest.fold_axes, views_in(scalar)) if free else list(nest.fold_axes)
+
+
 class _Model:
     """The cost of a contraction with one axis in the lanes."""
 
@@ -105,18 +110,19 @@ class _Model:
         self.lanes = loops.width(round_up(self.columns, 4), self.itemsize)
 
         moves = [strides(view) for view in views_in(panel)]
+        inner = fold_order(nest, scalar, loops)[-1]
+        contiguous = self.terms >= self.lanes and all(move.get(inner) == 1 for move in moves)
         self.awkward = access_cost(moves, lane, loops, nest.fold_axes)
+        self.awkward = min(self.awkward, TRANSPOSED * len(moves)) if contiguous else self.awkward
         self.packing = expression_cost([panel]) + self.awkward
-        self.panel_step, self.rows_step = self._step(panel, nest), self._step(scalar, nest)
+        self.panel_step, self.rows_step = self._step(panel, inner), self._step(scalar, inner)
         self.panel_is_read, self.rows_are_read = panel.op is Op.LOAD, scalar.op is Op.LOAD
         self.finish = expression_cost(nest.effects) + write_cost(nest, lane, loops) / 2
         self.results = sum(lane in strides(view) for view in nest.writes + views_in(*nest.effects))
 
-    def _step(self, factor: UOp, nest: Nest) -> int:
+    def _step(self, factor: UOp, axis: UOp) -> int:
         """The bytes from one term of a factor to the next."""
-        long = [axis for axis in nest.fold_axes if extent(axis) >= LONG] or nest.fold_axes
-        moves = map(strides, views_in(factor))
-        steps = (min(abs(move.get(axis, 0)) for axis in long) for move in moves)
+        steps = (abs(strides(view).get(axis, 0)) for view in views_in(factor))
         return max(steps, default=0) * self.itemsize
 
     def blockings(self) -> Iterator[Blocking]:
@@ -150,7 +156,7 @@ class _Model:
         packs_rows = panels > 1 and (crowded or not self.rows_are_read)
         crowded = crowded and not (packs_rows and _stays_cached(3 * LINE, depth))
 
-        step = max(rows * vectors / PORTS, 1.2 * (rows + vectors) / PORTS, LATENCY)
+        step = max(rows * vectors / PORTS, 1.2 * (rows + vectors) / PORTS, LATENCY + 1)
         step += STEP_OVERHEAD + 4 * crowded
         task = tiles * panels * (self.terms * step + ceil_div(self.terms, depth) * TILE_OVERHEAD)
         streams = self.panel_step <= 4 * LINE or (depth <= STREAMS and panels >= 8)

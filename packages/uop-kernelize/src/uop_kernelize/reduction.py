@@ -10,7 +10,7 @@ Going across keeps each output's order of operations, so it serves exact numeric
 
 from __future__ import annotations
 
-from uop_ir import AxisKind, Op, UOp, substitute
+from uop_ir import AxisKind, Op, UOp
 from uop_kernelize.cost import L1_BYTES, MIN_PARALLEL_CYCLES, ceil_div, expression_cost
 from uop_kernelize.elementwise import access_cost, in_memory_order, vectors, write_cost
 from uop_kernelize.layout import strides
@@ -22,6 +22,7 @@ from uop_kernelize.plain import plain
 ROWS_AT_ONCE = 8
 UNROLLED_FOLD = 9  # the taps of a 3 x 3 window
 CHAINS = 4  # independent accumulators, which hide the latency of an addition
+CHEAP = 8  # cycles; a dearer term hides that latency by itself
 HORIZONTAL = 12  # cycles to combine the lanes of a vector
 
 
@@ -46,7 +47,8 @@ def reduction(nest: Nest, loops: Loops) -> Body:
         return plain(nest, loops)
     cycles = costs[lane] * volume(nest.axes)
     if lane in nest.axes:
-        return _across(loops.layouts.settle(nest, lane), lane, loops, cycles)
+        across = _across if length <= 2 * ROWS_AT_ONCE else _across_in_passes
+        return across(loops.layouts.settle(nest, lane), lane, loops, cycles)
     return _along(loops.layouts.settle(nest, None), lane, loops, cycles)
 
 
@@ -69,91 +71,144 @@ def fold_steps(box: Box, loops: Loops) -> tuple[list[UOp], dict[UOp, UOp]]:
     return [step, *others], {first: box.overlap + step}
 
 
-def _across(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Body:
+def _accumulate(cell: UOp, nest: Nest) -> UOp:
     assert nest.term is not None
-    op, dtype, width = nest.fold_op, nest.term.dtype, loops.width(extent(lane))
-    outer = in_memory_order((axis for axis in nest.axes if axis is not lane), views_in(nest.term))
-    lanes = loops.axis(width, AxisKind.VECTOR)
+    return cell.store(cell.load().apply(nest.fold_op, nest.term))
+
+
+def _across(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Body:
+    """A short fold, such as a pooling window: each vector of outputs is finished in a register."""
+    dtype, width = nest.total.dtype, loops.width(extent(lane))
+    lanes, which = loops.axis(width, AxisKind.VECTOR), loops.steps(lane, width)
     total = loops.scratch(dtype, width).at(lanes)
-    update = total.store(total.load().apply(op, nest.term))
-    start = repeat([lanes], [total.store(identity(op, dtype))])
+    update = _accumulate(total, nest)
+    short = volume(nest.fold_axes) <= UNROLLED_FOLD and expression_cost([update]) <= 2 * CHEAP
+    taps = {a: loops.axis(extent(a), AxisKind.UNROLL) if short else a for a in nest.fold_axes}
+    index = {lane: window_start(which, width, extent(lane)) + lanes}
+    body = [
+        *repeat([lanes], [total.store(identity(nest.fold_op, dtype))]),
+        *repeat([*taps.values(), lanes], resolve([update], index | taps)),
+        *repeat([lanes], resolve(nest.effects, index | {nest.total: total.load()})),
+    ]
+    return loops.spread([*_outer(nest, lane), which], body, cycles)
 
-    if volume(nest.fold_axes) <= 2 * ROWS_AT_ONCE:
-        short = volume(nest.fold_axes) <= UNROLLED_FOLD and expression_cost([update]) <= 16
-        kind = AxisKind.UNROLL if short else AxisKind.LOOP
-        taps = {axis: loops.axis(extent(axis), kind) for axis in nest.fold_axes}
-        which = loops.axis(vectors(lane, loops))
-        index = {lane: window_start(which, width, extent(lane)) + lanes}
-        body = [
-            *start,
-            *repeat([*taps.values(), lanes], resolve([update], index | taps)),
-            *repeat([lanes], resolve(nest.effects, index | {nest.total: total.load()})),
-        ]
-        return loops.spread([*outer, which], body, cycles)
 
-    # A long fold goes through a strip of outputs once for every few rows, to read memory in order.
+def _across_in_passes(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Body:
+    """A long fold passes over a strip of outputs once for every few rows, to read them in order."""
+    op, dtype, width = nest.fold_op, nest.total.dtype, loops.width(extent(lane))
+    outer, count = _outer(nest, lane), vectors(lane, loops)
     strips = ceil_div(extent(lane) * dtype.itemsize, L1_BYTES // 2)
     if loops.threaded and cycles >= MIN_PARALLEL_CYCLES and volume(outer) < 4:
-        strips = max(strips + strips % 2, 2)
-    which = loops.axis(ceil_div(vectors(lane, loops), strips))
-    strip = loops.axis(ceil_div(vectors(lane, loops), extent(which)))
-    index = {lane: window_start(strip * extent(which) + which, width, extent(lane)) + lanes}
-    sums = loops.scratch(dtype, extent(which) * width).at(which * width + lanes)
-    box = loops.box(nest.fold_axes, ROWS_AT_ONCE * (1 if volume(nest.fold_axes) < 1024 else 2))
+        strips += strips % 2
+    chains = min(_chains(nest), ceil_div(count, strips))
+    which = loops.axis(ceil_div(count, strips * chains))
+    strip = loops.axis(ceil_div(count, extent(which) * chains))
+    chain, lanes = loops.axis(chains, AxisKind.UNROLL), loops.axis(width, AxisKind.VECTOR)
+    total = loops.scratch(dtype, chains * width).at(chain * width + lanes)
+    sums, slot = (
+        loops.scratch(dtype, extent(which) * chains * width),
+        loops.axis(extent(which) * chains),
+    )
+
+    def at(vector: UOp) -> dict[UOp, UOp]:
+        return {lane: window_start(strip * extent(slot) + vector, width, extent(lane)) + lanes}
+
+    box = loops.box(nest.fold_axes, ROWS_AT_ONCE * (1 if count > CHAINS else 4))
     steps, skipped = fold_steps(box, loops)
-    update = resolve(resolve([update], index | box.index), skipped)[0]
-    if may_reorder(nest, loops):
-        finish = sums.store(sums.load().apply(op, total.load()))
-    else:
-        start, finish = repeat([lanes], [total.store(sums.load())]), sums.store(total.load())
-    rows = [*start, *repeat([*steps, lanes], [update]), *repeat([lanes], [finish])]
+    update = resolve(
+        resolve([_accumulate(total, nest)], at(which * chains + chain) | box.index), skipped
+    )
+    kept, result = sums.at((which * chains + chain) * width + lanes), sums.at(slot * width + lanes)
+    first, last = identity(op, dtype), kept.load().apply(op, total.load())
+    if not may_reorder(nest, loops):
+        first, last = kept.load(), total.load()
+    rows = [
+        *repeat([chain, lanes], [total.store(first)]),
+        *repeat([*steps, chain, lanes], update),
+        *repeat([chain, lanes], [kept.store(last)]),
+    ]
     body = [
-        *repeat([which, lanes], [sums.store(identity(op, dtype))]),
+        *repeat([slot, lanes], [result.store(identity(op, dtype))]),
         *repeat([*box.outer, which], rows),
-        *repeat([which, lanes], resolve(nest.effects, index | {nest.total: sums.load()})),
+        *repeat([slot, lanes], resolve(nest.effects, at(slot) | {nest.total: result.load()})),
     ]
     return loops.spread([*outer, strip], body, cycles)
 
 
 def _along(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Body:
-    assert nest.term is not None
-    op, term, width = nest.fold_op, nest.term, loops.width(extent(lane))
+    """Outputs that share an operand, as in a matrix-vector product, are made a few at a time."""
+    outer = _outer(nest, lane)
+    shares = outer and any(
+        outer[-1] not in strides(view) and lane in strides(view) for view in _terms(nest)
+    )
+    if not (shares and _chains(nest) > 1 and extent(outer[-1]) >= 4 * CHAINS):
+        statements, total = _along_row(nest, lane, ZERO, _chains(nest), loops)
+        return loops.spread(outer, statements + resolve(nest.effects, {nest.total: total}), cycles)
+
+    band, row = loops.steps(outer[-1], CHAINS), loops.axis(CHAINS, AxisKind.UNROLL)
+    top = window_start(band, CHAINS, extent(outer[-1]))
+    statements, total = _along_row(nest.rewritten({outer[-1]: top + row}), lane, row, 2, loops)
+    totals, each = loops.scratch(total.dtype, CHAINS), loops.axis(CHAINS)
+    finish = resolve(nest.effects, {outer[-1]: top + each, nest.total: totals.at(each).load()})
+    body = [*statements, *repeat([row], [totals.at(row).store(total)]), *repeat([each], finish)]
+    return loops.spread([*outer[:-1], band], body, cycles)
+
+
+def _along_row(nest: Nest, lane: UOp, row: UOp, chains: int, loops: Loops) -> tuple[Body, UOp]:
+    """Statements that fold the terms for each unrolled `row`, and the total that they leave."""
+    op, dtype, width = nest.fold_op, nest.total.dtype, loops.width(extent(lane))
     whole, rest = divmod(extent(lane), width)
-    chains = min(CHAINS if expression_cost([term]) < 8 else 1, whole)
-    parts, odd = loops.scratch(term.dtype, chains * width), loops.scratch(term.dtype, 1).at(ZERO)
+    chains = min(chains, whole)
+    parts, odd = (
+        loops.scratch(dtype, extent(row) * chains * width),
+        loops.scratch(dtype, extent(row)),
+    )
     lanes, chain = loops.axis(width, AxisKind.VECTOR), loops.axis(chains, AxisKind.UNROLL)
 
+    def part(k: UOp | int, lane: UOp = lanes) -> UOp:
+        return tidy_node(parts.at((row * chains + k) * width + lane))
+
     def add(cell: UOp, axes: list[UOp], position: UOp) -> Body:
-        return repeat(axes, resolve([cell.store(cell.load().apply(op, term))], {lane: position}))
+        return repeat(axes, resolve([_accumulate(cell, nest)], {lane: position}))
 
-    def combine(values: list[UOp]) -> UOp:
-        while len(values) > 1:
-            values = [*values[2:], values[0].apply(op, values[1])]
-        return values[0]
-
-    part, step = parts.at(chain * width + lanes), loops.axis(whole // chains)
+    step = loops.axis(whole // chains)
     if lane in loops.limits:
         loops.limit(step, loops.limits[lane] // (chains * width) + 1)
-    row = add(part, [step, chain, lanes], (step * chains + chain) * width + lanes)
+    adds = add(part(chain), [step, row, chain, lanes], (step * chains + chain) * width + lanes)
     if left := whole % chains:
         step = loops.axis(left)
-        row += add(parts.at(lanes), [step, lanes], (step + (whole - left)) * width + lanes)
-    if rest:
+        adds += add(part(0), [step, row, lanes], (step + (whole - left)) * width + lanes)
+    body = repeat([row, chain, lanes], [part(chain).store(identity(op, dtype))])
+    if rest and op is Op.MAX:  # a term that is met twice does not change a maximum
+        adds += add(part(0), [row, lanes], lanes + (extent(lane) - width))
+    elif rest:
         step = loops.axis(rest)
-        row += add(odd, [step], step + whole * width)
+        adds += add(odd.at(row), [step, row], step + whole * width)
+        body += repeat([row], [odd.at(row).store(identity(op, dtype))])
+    others = (axis for axis in nest.fold_axes if axis is not lane)
+    body += repeat(in_memory_order(others, _terms(nest)), adds)
 
-    joined = combine([parts.at(lanes + k * width).load() for k in range(chains)])
-    total = combine(
-        [parts.at(ZERO.like(k)).load() for k in range(width)] + [odd.load()] * bool(rest)
-    )
-    others = in_memory_order(
-        (axis for axis in nest.fold_axes if axis is not lane), views_in(nest.term)
-    )
-    body = [
-        *repeat([chain, lanes], [part.store(identity(op, term.dtype))]),
-        *[odd.store(identity(op, term.dtype))] * bool(rest),
-        *repeat(others, row),
-        *repeat([lanes], [parts.at(lanes).store(joined)] * (chains > 1)),
-        *substitute(nest.effects, {nest.total: total}),
-    ]
-    return loops.spread(in_memory_order(nest.axes, views_in(nest.term)), body, cycles)
+    # The chains are joined pairwise, and then each half of the lanes with the other half.
+    values = [part(k).load() for k in range(chains)]
+    while len(values) > 1:
+        values = [*values[2:], values[0].apply(op, values[1])]
+    total = values[0]
+    while width > 1:
+        cells = loops.scratch(dtype, extent(row) * width)
+        body += repeat([row, lanes], [cells.at(row * width + lanes).store(total)])
+        start, width = row * width, width // 2
+        lanes = loops.axis(width, AxisKind.VECTOR)
+        total = cells.at(start + lanes).load().apply(op, cells.at(start + lanes + width).load())
+    return body, total.apply(op, odd.at(row).load()) if rest and op is not Op.MAX else total
+
+
+def _terms(nest: Nest) -> list[UOp]:
+    return views_in(*nest.roots[len(nest.effects) :])
+
+
+def _outer(nest: Nest, lane: UOp) -> list[UOp]:
+    return in_memory_order((axis for axis in nest.axes if axis is not lane), _terms(nest))
+
+
+def _chains(nest: Nest) -> int:
+    return CHAINS if expression_cost(nest.roots[-1:]) < CHEAP else 1

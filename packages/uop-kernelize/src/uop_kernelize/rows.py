@@ -23,6 +23,7 @@ from uop_ir.linear import Linear
 from uop_kernelize.blocks import Blocks, Step, size_in_bytes
 from uop_kernelize.cost import L1_BYTES, L2_BYTES, MIN_PARALLEL_CYCLES, ceil_div
 from uop_kernelize.dag import merge_greedily
+from uop_kernelize.layout import strides
 from uop_kernelize.nest import Nest, extent, flatten, volume
 from uop_kernelize.product import Product
 from uop_kernelize.siblings import can_move
@@ -30,6 +31,8 @@ from uop_kernelize.siblings import can_move
 MAX_STEPS = 16  # longer chains seldom repeat, and each different kernel must be compiled
 MIN_TILES = 4  # with fewer, threads do better on each nest alone
 PRODUCT_ROWS = 64  # a contraction rereads one operand for each tile, so its tiles must be tall
+COLUMN_ROWS = 32  # if the rows are an input's columns, a tile should take whole cache lines
+MOST_SCRATCH = 8 << 20  # bytes; even outside the cache, a tile beats storing all attention scores
 LANES = 8  # about how many scalar cycles one vector cycle does
 
 
@@ -130,9 +133,8 @@ def _tilings(group: Group, counts: frozenset[int]) -> Iterator[Tiling]:
 
     Fine rows make small tiles. But images may be laid out channels-last, so they are kept whole.
     """
-    images = any(len(nest.axes) > 3 for nest in group.nests) and not any(
-        map(Product.of, group.nests)
-    )
+    products = any(map(Product.of, group.nests))
+    images = not products and any(len(nest.axes) > 3 for nest in group.nests)
     cycles = sum(nest.cycles for nest in group.nests) // LANES
     for rows in sorted(counts, reverse=not images):
         period = min(extent(row_axes(nest, rows)[-1]) for nest in group.nests)
@@ -140,23 +142,26 @@ def _tilings(group: Group, counts: frozenset[int]) -> Iterator[Tiling]:
             continue
         largest = max(map(size_in_bytes, group.writes)) // rows
         wanted = max(L1_BYTES // 3 // largest, 1)
-        least = max((_least_height(nest, rows) for nest in group.nests), default=1)
-        height = _height(period, max(wanted, least))
+        least = max(_least_height(nest, rows, group) for nest in group.nests)
+        height = _height(period, max(wanted, least if least * largest <= L2_BYTES else least // 2))
         tiles = rows // period * ceil_div(period, height)
         # A tile is too short for a contraction if coarser rows would give it more to work on.
-        if 2 * height < least or height * largest > L2_BYTES:
+        room = MOST_SCRATCH if products and least > 1 else L2_BYTES
+        if (products and 2 * height < least) or height * largest > room:
             continue
         if tiles >= MIN_TILES or cycles < 4 * MIN_PARALLEL_CYCLES:
             yield Tiling(rows, period, height)
 
 
-def _least_height(nest: Nest, rows: int) -> int:
-    """How many rows a tile needs, for a contraction to reuse the operand that they all share."""
+def _least_height(nest: Nest, rows: int, group: Group) -> int:
+    """How many rows a tile needs: to reuse a contraction's operand, or to use whole cache lines."""
     product, axes = Product.of(nest), row_axes(nest, rows)
     for side in product.sides if product else ():
         if axes[-1] in side:
             return ceil_div(PRODUCT_ROWS, volume(axis for axis in side if axis not in axes))
-    return 1
+    moves = [strides(view) for view in nest.reads if view.src[0] not in group.writes]
+    columns = any(move.get(axes[-1]) == 1 and not move.keys() <= set(axes) for move in moves)
+    return COLUMN_ROWS if columns else 1
 
 
 def _height(period: int, wanted: int) -> int:

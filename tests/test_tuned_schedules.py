@@ -1,0 +1,122 @@
+"""The tuned schedules as C, at sizes that need blocks, threads and tails, against float64."""
+
+import numpy as np
+import pytest
+
+import uop_ir
+from uop_tensor import Tensor, plan
+
+
+def randn(*shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
+
+
+def softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def causal_weights(q, k):
+    scores = q @ k.swapaxes(-1, -2) / q.shape[-1] ** 0.5
+    return softmax(np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf))
+
+
+def conv(x, w):
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, w.shape[2:], (2, 3))
+    return np.einsum("nchwij,ocij->nohw", windows, w, optimize=True)
+
+
+def close(got, want):
+    np.testing.assert_allclose(got, want, rtol=0, atol=4e-6 * np.nanmax(abs(want)))
+
+
+def matmul(a, b):
+    return a @ b
+
+
+# Each case: our function, NumPy's if it differs, and the shapes of the inputs.
+CASES = {
+    "primes": (matmul, None, [(263, 1031), (1031, 277)]),
+    "flat": (matmul, None, [(7, 523), (523, 1033)]),
+    "deep": (matmul, None, [(11, 20011), (20011, 13)]),
+    "a_transposed": (lambda a, b: a.T @ b, None, [(300, 512), (300, 139)]),
+    "b_transposed": (lambda a, b: a @ b.T, None, [(67, 1100), (301, 1100)]),
+    "batched": (matmul, None, [(13, 29, 47), (13, 47, 19)]),
+    "matrix_vector": (matmul, None, [(523, 2053), (2053,)]),
+    "vector_matrix": (matmul, None, [(1021,), (1021, 4093)]),
+    "conv": (lambda x, w: x.conv2d(w, padding=1), conv, [(3, 131, 13, 11), (37, 131, 3, 3)]),
+    "softmax_long": (Tensor.softmax, softmax, [(5, 50257)]),
+    "softmax_short": (Tensor.softmax, softmax, [(10007, 11)]),
+    "softmax_of_columns": (lambda x: x.T.softmax(), lambda x: softmax(x.T), [(301, 523)]),
+    "column_sums": (lambda x: x.sum(0), None, [(2003, 131)]),
+    "attention": (
+        lambda q, k, v: q.scaled_dot_product_attention(k, v, is_causal=True),
+        lambda q, k, v: causal_weights(q, k) @ v,
+        [(3, 211, 23), (3, 211, 23), (3, 211, 17)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_float64_with_the_same_bits_on_any_number_of_threads(name):
+    ours, theirs, shapes = CASES[name]
+    inputs = [randn(*shape) * (1 + k) for k, shape in enumerate(shapes)]
+    results = []
+    for threads in (1, 3):
+        with uop_ir.options(threads=threads):
+            results.append(ours(*map(Tensor, inputs)).numpy())
+    close(results[0], (theirs or ours)(*(x.astype(np.float64) for x in inputs)))
+    assert results[0].tobytes() == results[1].tobytes()
+
+
+def test_masked_blocks_are_skipped_and_nan_still_fills_its_row():
+    q, k = randn(4, 200, 16), randn(4, 200, 16)[::-1]
+    q[1, 5, 0] = np.nan
+    scores = Tensor(q) @ Tensor(k).T / 4
+    steps = Tensor.arange(200)
+    weights = (steps[:, None] >= steps).where(scores, -np.inf).softmax()
+    mixed = weights @ Tensor(k)
+    (kernel,) = plan(weights, mixed).kernels
+    counts = [u.src[0] for u in uop_ir.toposort(kernel.body) if u.op is uop_ir.Op.RANGE]
+    assert any(count.op is not uop_ir.Op.CONST for count in counts)
+    Tensor.realize_all(weights, mixed)
+    want = causal_weights(q.astype(np.float64), k)
+    close(weights.numpy(), want)
+    close(mixed.numpy(), want @ k)
+
+
+@pytest.mark.slow
+def test_search_keeps_the_bits_and_remembers_its_verdict(tmp_path, monkeypatch):
+    from uop_ir import stopwatch
+
+    monkeypatch.setenv("UOP_CACHE", str(tmp_path))
+    a, b = Tensor(randn(300, 257)), Tensor(randn(300, 139))
+    default = (a.T @ b).numpy()
+    with uop_ir.options(opt=2):
+        searched = plan(a.T @ b)
+        assert (a.T @ b).numpy().tobytes() == default.tobytes()
+        (record,) = stopwatch.verdict_folder().iterdir()
+        monkeypatch.setattr(stopwatch, "_contest", None)
+        graph = uop_ir.Graph.of([a.uop, b.uop], [(a.T @ b).uop])
+        remembered = uop_ir.make_plan(graph, default_numerics="fast")[0]
+        assert remembered.kernels[0].body == searched.kernels[0].body
+        for variant in range(1, 4):
+            record.write_text(str(variant))
+            result = np.empty_like(default)
+            uop_ir.compile(graph, default_numerics="fast").run([a.numpy(), b.numpy(), result])
+            assert result.tobytes() == default.tobytes()
+
+
+def test_search_keeps_the_default_unless_a_rival_wins_twice(tmp_path, monkeypatch):
+    from uop_ir import stopwatch
+
+    monkeypatch.setenv("UOP_CACHE", str(tmp_path))
+    (kernel,) = plan(Tensor([1.0]) + 1).kernels
+    for count, contests, verdict in [
+        (2, [{0: 1, 1: 0.99}], 0),
+        (3, [{0: 1, 1: 2, 2: 0.5}, {0: 1, 2: 1.1}], 0),
+        (4, [{0: 1, 1: 0.5, 2: 2, 3: 2}, {0: 1, 1: 0.6}], 1),
+    ]:
+        monkeypatch.setattr(stopwatch, "_contest", lambda *_, left=contests: left.pop(0))
+        assert stopwatch.fastest(lambda _: kernel, count, uop_ir.Context()) == verdict
