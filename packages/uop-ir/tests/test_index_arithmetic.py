@@ -94,3 +94,13 @@ def test_the_divisions_of_a_reshape_cancel():
     assert (flat % 4).node() is k
     assert (flat // 5 * 5 + flat % 5).node() is flat.node()
     assert (flat // 24).node() is i
+
+
+def test_a_remainder_by_one_is_not_joined_with_itself_for_ever():
+    term = UOp.param(0, dtypes.i64) // 4 % 1
+    assert Linear.of(term).node() is term
+
+
+def test_a_signed_remainder_divided_by_its_own_modulus_is_zero():
+    form = Linear.of(UOp.param(0, dtypes.i64)) % 4
+    assert ((form // 4).node().arg, form % 4) == (0, form)

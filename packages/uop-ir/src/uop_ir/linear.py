@@ -125,6 +125,8 @@ class Linear:
     def _opaque(self, divisor: int) -> tuple[Linear, Linear]:
         """A real division. One that divides another's result is merged with it."""
         x = self.node()
+        if -divisor < x.bounds[0] and x.bounds[1] < divisor:
+            return self * 0, Linear.of(x)
         quotient, remainder = x // divisor, x % divisor
         if (inner := _divisor(x)) and inner * divisor <= self.dtype.limits[1]:
             if x.op is Op.DIV:
@@ -141,7 +143,7 @@ class Linear:
         return form
 
     def _rejoin(self, low: UOp) -> Linear | None:
-        if low.op is not Op.MOD or not (n := _divisor(low)):
+        if low.op is not Op.MOD or (n := _divisor(low)) < 2:
             return None
         x, c = low.src[0], self.terms[low]
         inner = _divisor(x) if x.op is Op.DIV else 0
