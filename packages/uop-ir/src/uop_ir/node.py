@@ -25,6 +25,7 @@ class _Entry(weakref.ref["UOp"]):
     key: tuple[Any, ...]
 
 
+_VERSIONS = frozenset((Op.BUFFER, Op.ALLOC, Op.AFTER))
 _LIVING: dict[tuple[Any, ...], _Entry] = {}
 
 
@@ -36,16 +37,18 @@ def _forget(entry: Any, living: dict[tuple[Any, ...], _Entry] = _LIVING) -> None
 class UOp:
     """An operation `op` on the operands `src`. `ops.py` lists what `arg` is for each op.
 
-    `bounds` is an interval that holds every element of an integer or bool node.
+    `bounds` is an interval that holds every element of an integer or bool node. `is_memory` is
+    true of a version of a buffer or alloc, and of a view of one.
     """
 
-    __slots__ = ("__weakref__", "arg", "bounds", "dtype", "op", "shape", "src")
+    __slots__ = ("__weakref__", "arg", "bounds", "dtype", "is_memory", "op", "shape", "src")
     op: Op
     src: tuple[UOp, ...]
     arg: Any
     dtype: DType
     shape: Shape
     bounds: tuple[int, int]
+    is_memory: bool
 
     def __new__(
         cls,
@@ -67,6 +70,7 @@ class UOp:
         node = object.__new__(cls)
         node.op, node.src, node.arg = op, src, arg
         node.dtype, node.shape = infer(op, src, arg, dtype, shape)
+        node.is_memory = src[0].is_memory if op is Op.SHRINK else op in _VERSIONS
         node.bounds = interval_of(node)
         entry = _Entry(node, _forget)
         entry.key = key
@@ -90,14 +94,6 @@ class UOp:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def is_memory(self) -> bool:
-        """Whether this is a version of a buffer or alloc, or a view of one."""
-        node = self
-        while node.op is Op.SHRINK:
-            node = node.src[0]
-        return node.op in (Op.BUFFER, Op.ALLOC, Op.AFTER)
 
     # ---- Leaves
 

@@ -36,7 +36,6 @@ _SIGNATURES: dict[Op, tuple[int, tuple[DType, ...]]] = {
     Op.CMPEQ: (2, (*_NUMBERS, dtypes.bool)),
 }
 _COMPARISONS = frozenset((Op.CMPLT, Op.CMPEQ))
-_MAYBE_NOT_VALUES = frozenset((Op.BUFFER, Op.ALLOC, Op.AFTER, Op.SHRINK))
 _TAKE_MEMORY_FIRST = frozenset((Op.SHRINK, Op.LOAD, Op.STORE, Op.AFTER))
 _TAKE_EFFECTS = frozenset((Op.AFTER, Op.END, Op.KERNEL))
 
@@ -50,7 +49,7 @@ def infer(op: Op, src: tuple[UOp, ...], arg: Any, dtype: DType | None, shape: Sh
     try:
         if op not in _TAKE_EFFECTS:
             for x in src[1:] if op in _TAKE_MEMORY_FIRST else src:
-                if x.dtype is dtypes.void or (x.op in _MAYBE_NOT_VALUES and x.is_memory):
+                if x.dtype is dtypes.void or x.is_memory:
                     raise _MismatchError("a value", _describe(x))
         if op in _SIGNATURES:
             return _elementwise(op, src)

@@ -65,8 +65,8 @@ class _Task:
         self.depth = loops.box(fold_axes, blocking.depth, 8)
         batch = [axis for axis in nest.axes if axis not in own and axis is not blocking.lane]
         self.outer = [*batch, *self.rows.outer, *self.columns.outer]
-        self.nest = nest.rewritten(self.rows.index | self.columns.index | self.depth.index)
-        factors = resolve(product.factors, self.rows.index | self.columns.index | self.depth.index)
+        self.nest = nest.rewritten(self.rows.origin | self.columns.origin | self.depth.origin)
+        factors = resolve(product.factors, self.rows.origin | self.columns.origin | self.depth.origin)
         self.panel_factor, self.row_factor = factors[side], factors[1 - side]
 
         (self.column,) = self.columns.inner

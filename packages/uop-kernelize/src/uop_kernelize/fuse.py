@@ -91,7 +91,7 @@ class _Fuser:
         self.position = {node: k for k, node in enumerate(order)}
         self.overwritten = {u.src[0]: self.position[u.src[1]] for u in order if u.op is Op.AFTER}
         self.stored = dict.fromkeys(outputs_of(order), "it is an output")
-        self.slices = Counter(filter(None, map(_slice_key, order)))
+        self.slices = Counter(key for key in map(_slice_key, order) if key)
         self.estimates = self._estimate()
         self.sites: dict[UOp, dict[Site, None]] = defaultdict(dict)
         self.depth: dict[UOp, int] = defaultdict(int)
@@ -218,9 +218,9 @@ def _splits_evenly(reshape: UOp) -> bool:
     return all(b % a == 0 for a, b in itertools.pairwise(cuts))
 
 
-def _slice_key(node: UOp) -> tuple[UOp, tuple[int, ...]] | None:
-    """What equal slices at fixed offsets have in common; None for any other node."""
+def _slice_key(node: UOp) -> tuple[object, ...]:
+    """What equal slices at fixed offsets have in common; nothing for any other node."""
     view = node.src[0] if node.op is Op.LOAD else node
     if view.op not in (Op.SHRINK, Op.INDEX) or node.is_memory or node.size == 1:
-        return None
-    return (view.src[0], view.shape) if all(x.op is Op.CONST for x in view.src[1:]) else None
+        return ()
+    return (view.src[0], view.shape) if all(x.op is Op.CONST for x in view.src[1:]) else ()

@@ -51,11 +51,10 @@ class Indexer:
             try:
                 wanted = next(stack[-1][1]) if value is None else stack[-1][1].send(value)
             except StopIteration as finished:
-                key, value = stack.pop()[0], finished.value
-                assert value is not None
-                if key is None:
-                    return value
-                self.known[key] = value
+                result: UOp = finished.value
+                if (key := stack.pop()[0]) is None:
+                    return result
+                value = self.known[key] = result
                 continue
             if (value := self.known.get(wanted)) is None:
                 stack.append((wanted, self._rule(*wanted)))

@@ -26,13 +26,13 @@ FEW_STEPS = 16
 class Box(NamedTuple):
     """Some axes cut into equal boxes: `outer` counts the boxes, and `inner` walks one.
 
-    `index` gives each original axis in terms of those. If the sizes do not divide, the last box
+    `origin` gives each original axis in terms of those. If the sizes do not divide, the last box
     overlaps the one before it by `overlap` steps of `inner[0]`.
     """
 
     outer: list[UOp]
     inner: list[UOp]
-    index: dict[UOp, UOp]
+    origin: dict[UOp, UOp]
     overlap: UOp = ZERO
 
 

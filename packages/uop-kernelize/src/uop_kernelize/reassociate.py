@@ -58,7 +58,8 @@ def _varies(operand: UOp) -> bool:
 def _addends(node: UOp) -> list[UOp]:
     """The products that a sum's operand adds up, or else just that operand."""
     x = node.src[0]
-    pending, found = [_unpermuted(x)], []
+    pending = [_unpermuted(x)]
+    found: list[UOp] = []
     while pending and len(found) + len(pending) <= 64:
         part = pending.pop()
         if part.op is Op.ADD:

@@ -30,7 +30,7 @@ def reduction(nest: Nest, loops: Loops) -> Body:
     assert nest.term is not None
     any_order = may_reorder(nest, loops)
     nest = coalesce(nest, loops.ids, keep_fold_order=not any_order)
-    reads = [strides(view) for view in views_in(nest.term)]
+    reads = [strides(view) for view in _terms(nest)]
     work, finish = expression_cost(nest.roots[-1:]), expression_cost(nest.effects)
     length = volume(nest.fold_axes)
 
@@ -116,7 +116,7 @@ def _across_in_passes(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Bod
     box = loops.box(nest.fold_axes, ROWS_AT_ONCE * (1 if count > CHAINS else 4))
     steps, skipped = fold_steps(box, loops)
     update = resolve(
-        resolve([_accumulate(total, nest)], at(which * chains + chain) | box.index), skipped
+        resolve([_accumulate(total, nest)], at(which * chains + chain) | box.origin), skipped
     )
     kept, result = sums.at((which * chains + chain) * width + lanes), sums.at(slot * width + lanes)
     first, last = identity(op, dtype), kept.load().apply(op, total.load())

@@ -1,7 +1,7 @@
 """Run uop and its peers in turn, and print how they compare, as Markdown tables.
 
-    python benchmarks/run.py                     # everything
-    python benchmarks/run.py conv softmax -r 5   # some workloads, or the group `main` or `shapes`
+    python benchmarks/compare.py                     # everything
+    python benchmarks/compare.py conv softmax -r 5   # some workloads, or `main` or `shapes`
 
 Each measurement is a process of its own. A ratio is the time of the fastest of PyTorch eager, JAX
 and NumPy divided by ours, within one round; the tables give its median and range over the rounds.
