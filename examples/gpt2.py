@@ -33,7 +33,7 @@ class GPT2:
         x = self.weights["wte.weight"].embedding(ids).float() + positions
         for i, cache in enumerate(caches):
             qkv = self.linear(f"h.{i}.attn.c_attn", self.norm(f"h.{i}.ln_1", x))
-            q, k, v = qkv.reshape(len(ids), 3, self.heads, -1).transpose(0, 1)
+            q, k, v = qkv.reshape(len(ids), 3 * self.heads, -1).chunk(3, 1)
             x = x + self.linear(f"h.{i}.attn.c_proj", cache.attend(q, k, v, start))
             hidden = self.linear(f"h.{i}.mlp.c_fc", self.norm(f"h.{i}.ln_2", x)).gelu()
             x = x + self.linear(f"h.{i}.mlp.c_proj", hidden)

@@ -11,7 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from uop_tensor import Tensor, jit, no_grad
+from uop_tensor import Tensor, jit
+
+# A prompt of more tokens is worth compiling a second plan for, which reads it in one pass.
+LONG_PROMPT = 100
 
 
 def model_file(model, name):
@@ -64,15 +67,16 @@ def generate(model, prompt, count, temperature=0.0):
             (logits / temperature).softmax().multinomial(1)[0] if temperature else logits.argmax()
         )
 
-    # The prompt goes through in one pass, but for its last token: that takes the one-token plan.
-    with no_grad():
-        if len(prompt) > 1:
-            model(Tensor(prompt[:-1]), Tensor(0), caches)
-            Tensor.realize_all(*(t for cache in caches for t in (cache.keys, cache.values)))
-    token = prompt[-1]
-    for position in range(len(prompt) - 1, len(prompt) - 1 + count):
-        token = next_token(Tensor([token]), Tensor(position)).item()
-        yield token
+    done = len(prompt) - 1 if len(prompt) > LONG_PROMPT else 0
+    if done:
+        model(Tensor(prompt[:done]), Tensor(0), caches)
+        Tensor.realize_all(*(t for cache in caches for t in (cache.keys, cache.values)))
+    ids = list(prompt)
+    for position in range(done, len(prompt) - 1 + count):
+        token = next_token(Tensor([ids[position]]), Tensor(position)).item()
+        if position == len(ids) - 1:
+            ids.append(token)
+            yield token
 
 
 def text_arguments(description, model, prompt):

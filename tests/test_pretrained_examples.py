@@ -22,13 +22,18 @@ def importable(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
 
 
+def check_logits(got, want):
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
+    return float(np.abs(got - want).max())
+
+
 def run_script(name, *args, monkeypatch):
     monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
 
 
 @pytest.mark.parametrize(("name", "kind"), [("gpt2", "GPT2"), ("smollm2", "SmolLM2")])
-def test_language_model(name, kind, monkeypatch, capsys):
+def test_language_model(name, kind, monkeypatch, capsys, record_property):
     transformers = pytest.importorskip("transformers")
     example, pretrained = importlib.import_module(name), importlib.import_module("pretrained")
     tokenizer = transformers.AutoTokenizer.from_pretrained(example.NAME)
@@ -44,14 +49,13 @@ def test_language_model(name, kind, monkeypatch, capsys):
     ours = getattr(example, kind)()
     with no_grad():
         logits = ours.logits(ours(Tensor(ids), Tensor(0), ours.new_caches(len(ids)))).numpy()
-    print(
-        f"largest difference in logits: {np.abs(logits - want_logits).max():.2e}", file=sys.stderr
-    )
-    np.testing.assert_allclose(logits, want_logits, rtol=0, atol=1e-3)
+    record_property("logit_error", check_logits(logits, want_logits))
 
-    tokens = pretrained.generate(ours, ids, 32)
-    first = next(tokens)
     with monkeypatch.context() as patch:
+        if name == "gpt2":  # both ways of reading a prompt: the script below takes the other
+            patch.setattr(pretrained, "LONG_PROMPT", 0)
+        tokens = pretrained.generate(ours, ids, 32)
+        first = next(tokens)
         patch.setattr(uop_ir, "compile", lambda *_, **__: pytest.fail("compiled again"))
         assert [*ids, first, *tokens] == want
 
@@ -79,7 +83,7 @@ def torch_resnet18(weights, x):
     return functional.linear(x.mean((2, 3)), weights["fc.weight"], weights["fc.bias"])
 
 
-def test_resnet18(tmp_path, monkeypatch, capsys):
+def test_resnet18(tmp_path, monkeypatch, capsys, record_property):
     from PIL import Image
     from safetensors.torch import load_file
 
@@ -92,8 +96,7 @@ def test_resnet18(tmp_path, monkeypatch, capsys):
     want = torch_resnet18(load_file(file), torch.tensor(x.numpy()))[0].numpy()
     with no_grad():
         got = example.ResNet18(file.parent)(x)[0].numpy()
-    print(f"largest difference in logits: {np.abs(got - want).max():.2e}", file=sys.stderr)
-    np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
+    record_property("logit_error", check_logits(got, want))
     run_script("resnet18", tmp_path / "picture.png", monkeypatch=monkeypatch)
     lines = [line.split(maxsplit=2) for line in capsys.readouterr().out.splitlines()]
     assert [int(index) for _, index, _ in lines] == np.argsort(-want)[:5].tolist()

@@ -217,7 +217,8 @@ def test_memory_is_flat_over_ten_thousand_steps(wrap):
     try:
         for _ in range(900):
             step()
+        gc.collect()
         grown = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert objects[1] - objects[0] < 100 and grown < 60_000
+    assert objects[1] - objects[0] < 100 and grown < 20_000

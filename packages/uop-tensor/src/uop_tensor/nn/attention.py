@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from uop_ir import dtypes
 from uop_tensor.nn.layers import Linear, check_probability, check_sizes, filled
@@ -112,7 +113,7 @@ def _joint_mask(q: Tensor, k: Tensor, pairs: Tensor | None, keys: Tensor | None)
     return total
 
 
-def _additive(name: str, mask: Tensor, q: Tensor, shapes: list[tuple[int, ...]]) -> Tensor:
+def _additive(name: str, mask: Tensor, q: Tensor, shapes: Sequence[tuple[int, ...]]) -> Tensor:
     if mask.shape not in shapes or mask.dtype.is_int:
         raise ValueError(
             f"MultiheadAttention: {name} must be bool or float, of shape "

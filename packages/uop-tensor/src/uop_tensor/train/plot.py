@@ -34,7 +34,7 @@ def plot(
     from matplotlib.figure import Figure  # not pyplot, which would look for a screen
 
     figure = Figure(figsize=(11, 4.5), layout="constrained")
-    left, right = np.ravel(figure.subfigures(1, 2))
+    left, right = figure.subfigures(1, 2, squeeze=False)[0]
     left.suptitle(title)
     _draw_losses(left.subplots(), np.array(losses))
     right.suptitle("worst mistakes")

@@ -104,8 +104,9 @@ class Run:
         """What `Checkpoint.load` reads, once `nn.save` has written it."""
         state = nn.state_dict({"model": self.model, "opt": self.opt})
         run = {"recipe": asdict(self.recipe), "batches": self.batches.bit_generator.state}
-        ours = {"run": json_to_bytes(run), "losses": np.array(self.losses, np.float32)}
-        return {name: tensor.numpy() for name, tensor in state.items()} | ours
+        arrays = {name: tensor.numpy() for name, tensor in state.items()}
+        arrays["run"], arrays["losses"] = json_to_bytes(run), np.array(self.losses, np.float32)
+        return arrays
 
 
 def _floats(pixels: Tensor) -> Tensor:
