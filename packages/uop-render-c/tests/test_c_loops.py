@@ -96,12 +96,8 @@ def add_sums(builder):
 
 def add_extremes(builder):
     """A running maximum that starts at INT_MIN, of values that are negations."""
-    for term in (
-        lambda x: x.lt(100).cast(i32),
-        lambda x: -x.cast(i32),
-        lambda x: (x.cast(i32) ^ -1) + 1,
-    ):
-        x, out = builder.buffer(noise(16, dtypes.u8)), builder.output(i32, 8)
+    for term in (lambda x: x.cast(dtypes.bool).cast(i32), lambda x: -x.lt(99.0).cast(i32)):
+        x, out = builder.buffer(noise(16)), builder.output(i32, 8)
         k, lane = axes((2, LOOP), (8, VECTOR))
         best = UOp.alloc(0, i32, 8).at(lane)
         step = best.store(best.load().maximum(term(x.at(k * 8 + lane).load())))
@@ -197,7 +193,7 @@ def test_a_matmul_step_is_two_loads_six_broadcasts_and_twelve_fmas(compiler):
     ]
     found = re.findall(r"^\t(v[a-z]+)", loop, re.M)
     assert sorted(found) == ["vbroadcastss"] * 6 + ["vfmadd"] * 12 + ["vmovups"] * 2
-    assert not re.search(r"\tv.*%rsp", loop)
+    assert "%rsp" not in loop
 
 
 def test_a_transpose_loads_vectors():

@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 
 from uop_ir import AxisKind, Op, StageError, UOp, dtypes
+from uop_ir.linear import Linear
 from uop_ir.ops import ELEMENTWISE_OPS
 from uop_render_c.code import PRODUCT, SUM, UNARY, Block, Code, Form, Value
 from uop_render_c.elementwise import Arithmetic, element_of
@@ -35,6 +36,7 @@ class Body:
         self._lane: UOp | None = None  # the range of the vector loop, while inside one
         self._unrolled: dict[UOp, tuple[UOp, Block]] = {}  # open ranges: their loop, and its block
         self._columns: dict[Hashable, list[Value]] = {}
+        self._constants: Values = {}
         allocs = 0
         for node in self.facts.nodes:
             if node.op is Op.BUFFER:
@@ -72,7 +74,7 @@ class Body:
             if node in values:
                 continue
             if op is Op.CONST:
-                value = self.arithmetic.constant(node.arg, node.dtype)
+                value = self._constants.get(node) or self._constant(node)
             elif op is Op.RANGE:
                 value = self.bound[node]
             elif op is Op.LOAD:
@@ -86,6 +88,10 @@ class Body:
                 raise StageError(f"the C renderer cannot write `{op}` inside a kernel")
             values[node] = value
         return values
+
+    def _constant(self, node: UOp) -> Value:
+        self._constants[node] = self.arithmetic.constant(node.arg, node.dtype)
+        return self._constants[node]
 
     # ---- Statements
 
@@ -177,28 +183,32 @@ class Body:
             for k, address in enumerate(self._lane_addresses(view, values)):
                 memory.write(address, arithmetic.lane(value, k))
 
-    # ---- Loads and their addresses
+    # ---- Addresses
 
-    def _address(self, view: UOp, values: Values) -> Address:
-        """Where a view is; in a vector loop, where its lane 0 is."""
+    def _terms(self, view: UOp, values: Values) -> tuple[dict[UOp, int], int]:
+        """A view's offset, with constants added up; in a vector loop, that of its lane 0."""
         form = self.facts.offset(view)
-        const, terms = form.const, []
+        const, terms = form.const, {}
         for term, c in form.terms.items():
             if term is not self._lane:
-                value = values[term]
-                if value.const is None:
-                    terms.append((value, c))
+                if (known := values[term].const) is None:
+                    terms[term] = c
                 else:
-                    const += c * int(value.const)
-        if not terms:
-            return Address(None, const)
-        if len(terms) == 1 and terms[0][1] == 1:
-            return Address(terms[0][0], const)
-        terms.sort(key=lambda term: term[0].block.depth)  # so that partial sums leave inner loops
-        text = " + ".join("{}" if c == 1 else f"{{}} * {c}" for _, c in terms)
-        total = Form(text, SUM if len(terms) > 1 else PRODUCT, PRODUCT, PRODUCT)
-        args = tuple([value for value, _ in terms])
-        return Address(self.code.value(total, args, form.dtype.name, hoist=True), const)
+                    const += c * int(known)
+        return terms, const
+
+    def _sum(self, terms: dict[UOp, int], values: Values) -> Value | None:
+        order = sorted(terms, key=lambda t: values[t].block.depth)  # so partial sums leave loops
+        args = tuple([values[term] for term in order])
+        if not order or (len(order) == 1 and terms[order[0]] == 1):
+            return args[0] if args else None
+        text = " + ".join("{}" if terms[term] == 1 else f"{{}} * {terms[term]}" for term in order)
+        form = Form(text, SUM if len(order) > 1 else PRODUCT, PRODUCT, PRODUCT)
+        return self.code.value(form, args, order[0].dtype.name, hoist=True)
+
+    def _address(self, view: UOp, values: Values) -> Address:
+        terms, const = self._terms(view, values)
+        return Address(self._sum(terms, values), const)
 
     def _lane_addresses(self, view: UOp, values: Values) -> list[Address]:
         """Where each lane of a view is, worked out in scalars."""
@@ -216,17 +226,38 @@ class Body:
         self._lane, self.bound[axis] = axis, vector
         return addresses
 
+    # ---- Loads
+
     def _load(self, view: UOp, values: Values) -> Value:
         memory = self.memories[view.src[0]]
-        stride = self.facts.stride(view, self._lane) if self._lane else 0
-        if self._lane is None or stride == 0:
+        if self._lane is None:
             return memory.read(self._address(view, values))
+        if (stride := self.facts.stride(view, self._lane)) == 0:
+            return self._along_row(view, values) or memory.read(self._address(view, values))
         lanes = self.bound[self._lane].lanes
         if stride == 1:
             value = memory.read(self._address(view, values), lanes)
         else:
             value = self._column(view, values, lanes) or self._scattered(view, values, stride)
         return self.arithmetic.mask_from_bytes(value) if view.dtype is dtypes.bool else value
+
+    def _along_row(self, view: UOp, values: Values) -> Value | None:
+        """A scalar from one of a tile's unevenly spaced rows, read through a pointer to that row.
+
+        Left alone, compilers derive such rows from one another, and then reload the distances from
+        the stack on every step, which costs a matmul a tenth of its speed.
+        """
+        memory, (terms, const) = self.memories[view.src[0]], self._terms(view, values)
+        inner = {term: c for term, c in terms.items() if values[term].block is self.code.block}
+        outer = {term: c for term, c in terms.items() if term not in inner}
+        if not (inner and any(self.facts.ranges[term] & self._unrolled.keys() for term in outer)):
+            return None
+        low, high = Linear(outer).bounds
+        inside = 0 <= low <= high <= memory.node.size  # C has no pointers outside an array
+        if not inside or view.dtype is dtypes.bool or memory.node in self.facts.written:
+            return None
+        row = memory.row(Address(self._sum(outer, values), 0))
+        return memory.read(Address(self._sum(inner, values), const), row=row)
 
     def _scattered(self, view: UOp, values: Values, stride: int | None) -> Value:
         """A vector whose lanes are not in a row."""
@@ -235,7 +266,7 @@ class Body:
         if stride == -1:
             row = memory.read(addresses[-1], n)
             return shuffle(self.code, row, row, range(n - 1, -1, -1))
-        if stride == 2 and not any(view.src[0] in some for some in self.facts.writes.values()):
+        if stride == 2 and memory.node not in self.facts.written:
             # The second row ends at the last lane, so nothing past it is read.
             a, b = memory.read(addresses[0], n), memory.read(addresses[0].moved(n - 1), n)
             return shuffle(self.code, a, b, (2 * k + (2 * k >= n) for k in range(n)))

@@ -75,6 +75,11 @@ class Code:
         self._outer: list[tuple[Block, Value]] = []
         self._known: dict[Hashable, Value] = {}
 
+    @property
+    def parent(self) -> Block:
+        """The block around the current one."""
+        return self._outer[-1][0] if self._outer else self.top
+
     def leaf(self, text: str, element: str, lanes: int = 1, const: float | None = None) -> Value:
         """A literal or a parameter, which is written out wherever it is used."""
         key = (text, element, lanes)
@@ -92,16 +97,18 @@ class Code:
         lanes: int = 1,
         *,
         hoist: bool = False,
+        block: Block | None = None,
         version: int = 0,
     ) -> Value:
-        """An expression. With `hoist`, it leaves every loop that its operands do not depend on.
+        """An expression, computed in `block` or else the current one.
 
+        With `hoist`, it leaves every loop that its operands do not depend on.
         Two reads of memory are one value only if they have the same `version`.
         """
         key = (form, args, element, lanes, version)
         found = self._known.get(key)
         if found is None or not found.block.is_open:
-            block = self.block
+            block = block or self.block
             if hoist:
                 block = self.top
                 for arg in args:
@@ -154,4 +161,5 @@ class Code:
                 item.text, item.binds = text, form.binds
             else:
                 item.text, names = f"t{names}", names + 1
-                yield f"{'  ' * item.block.depth}{item.type} {item.text} = {text};"
+                declared = f"{item.type} {item.text}".replace("* ", "*")
+                yield f"{'  ' * item.block.depth}{declared} = {text};"

@@ -16,7 +16,11 @@ from uop_ir import UopError
 from uop_render_c import cpu
 
 # The source spells out each fused multiply-add, so the compiler may add none, in either numerics.
-FLAGS = ("-O2", "-fPIC", "-pipe", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math")
+# It is unrolled already: clang's own unrolling triples the compile time, and spills registers.
+FLAGS = (
+    *("-O2", "-fPIC", "-pipe", "-fno-unroll-loops"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+)
 
 # Starting one more compiler, and linking its output, takes about as long as this much kernel text.
 LEAST_BYTES_PER_JOB = 6_000

@@ -28,6 +28,7 @@ class Facts:
                 self.writes[node] = frozenset(node.src[0].src[:1])
             elif node.op is Op.END:
                 self.writes[node] = _NOTHING.union(*(self.writes.get(x, ()) for x in node.src))
+        self.written = _NOTHING.union(*self.writes.values())
 
     def offset(self, view: UOp) -> Linear:
         """A view's offset, as a sum that cannot overflow in whatever order it is added up."""
@@ -59,8 +60,9 @@ class Facts:
     def stride(self, view: UOp, axis: UOp) -> int | None:
         """How far a view moves when `axis` grows by one, if that is always the same."""
         terms = self.offset(view).terms
-        if any(axis in self.ranges[term] for term in terms if term is not axis):
-            return None
+        for term in terms:
+            if term is not axis and axis in self.ranges[term]:
+                return None
         return terms.get(axis, 0)
 
 

@@ -118,7 +118,7 @@ def _function(name: str, kernel: Kernel, statements: tuple[UOp, ...], context: C
     arrays = [memory for memory in arrays if memory.name in words]
     buffers = sorted((m for m in arrays if m.node.op is Op.BUFFER), key=lambda m: m.node.arg)
     scratch = [m for m in arrays if m.node.op is Op.ALLOC]
-    stored = set().union(*body.facts.writes.values())
+    stored = body.facts.written
     params = [
         f"{'const ' * (m.node not in stored)}{element_of(m.node.dtype)} *restrict {m.name}"
         for m in buffers + scratch

@@ -22,7 +22,7 @@ from uop_ir import Context, Op, UOp, dtypes
 from uop_render_c.body import expression_lines
 
 _NAME = re.compile(r"\b(\w+_)?([fiu](?:8|16|32|64))(?:x(\d+))?\b|\buop_[a-z_]+")
-_DEFINES = re.compile(r"^(?:#define|typedef \w+|(?:static|UOP_INLINE)[\w ]*) (\w+)[(; ]", re.M)
+_DEFINES = re.compile(r"^(?:#define|typedef \w+|(?:static|UOP_INLINE)[\w ]*) \*?(\w+)[(; ]", re.M)
 _LIBM = "exp2 log2 sqrt sin cos exp log expm1 log1p tanh erf pow fma fabs floor rint"
 _HEADERS = {
     "math.h": re.compile(rf"\b(?:(?:{_LIBM.replace(' ', '|')})f?\(|NAN|INFINITY|signbit)"),

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from uop_ir import Op, UOp
-from uop_render_c.code import SUM, UNARY, Code, Form, Value, holes, type_name
+from uop_render_c.code import ATOM, SUM, UNARY, Code, Form, Value, holes, type_name
 from uop_render_c.elementwise import element_of
 
 # The largest register file: 32 registers of 64 bytes. The compiler spills what does not fit.
@@ -64,10 +64,19 @@ class Memory:
             text = f"at_{self.element(lanes)}x{lanes}(&{text})"
         return text, () if base is None else (base,)
 
-    def read(self, address: Address, lanes: int = 1) -> Value:
+    def row(self, address: Address) -> Value:
+        """A pointer that is set just before the current loop, and that the compiler must keep."""
+        (text, args), element = self.place(address), self.element(1)
+        form = Form(f"pin_{element}(&{text})", first=SUM)
+        return self.code.value(form, args, f"const {element} *", block=self.code.parent)
+
+    def read(self, address: Address, lanes: int = 1, row: Value | None = None) -> Value:
+        """The elements at `address`, counted from `row` if there is one."""
         text, args = self.place(address, lanes)
-        element = self.element(lanes)
-        value = self.code.value(Form(text, first=SUM), args, element, lanes, version=self.version)
+        if row is not None:
+            text, args = text.replace(self.name, "{}"), (row, *args)
+        form, element = Form(text, ATOM, SUM, SUM), self.element(lanes)
+        value = self.code.value(form, args, element, lanes, version=self.version)
         self.accesses.append(_Access(value, address, lanes, False))
         return value
 

@@ -109,6 +109,11 @@ UOP_INLINE f32x8 floor_f32x8(f32x8 x) { return __builtin_ia32_roundps256(x, 9); 
 UOP_INLINE f32x8 round_f32x8(f32x8 x) { return __builtin_ia32_roundps256(x, 8); }
 
 #if !defined(__clang__) && defined(__AVX__)
+UOP_INLINE i32x8 either_nan_f32x8(f32x8 a, f32x8 b) {
+  return (i32x8)__builtin_ia32_cmpps256(a, b, 3);
+}
+
+#if !defined(__clang__) && defined(__AVX__)
 UOP_INLINE int all_i32x8(i32x8 mask) { return __builtin_ia32_movmskps256((f32x8)mask) == 255; }
 
 #if !defined(__clang__) && defined(__AVX2__)

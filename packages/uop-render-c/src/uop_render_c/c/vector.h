@@ -15,6 +15,12 @@ typedef T unaligned_TxN __attribute__((vector_size(N * sizeof(T)), aligned(1), m
 #define shuffle_TxN(a, b, ...) __builtin_shuffle(a, b, (SxN){__VA_ARGS__})
 #endif
 
+/* The same pointer, but the compiler no longer knows how it was made. */
+UOP_INLINE const T *pin_T(const T *pointer) {
+  __asm__("" : "+r"(pointer));
+  return pointer;
+}
+
 UOP_INLINE TxN splat_TxN(T x) { return (TxN){EACH(x)}; }
 
 UOP_INLINE TxN select_TxN(SxN mask, TxN a, TxN b) {
@@ -31,9 +37,11 @@ UOP_INLINE TxN greater_TxN(TxN a, TxN b) { return select_TxN(a > b, a, b); }
 
 UOP_INLINE TxN lesser_TxN(TxN a, TxN b) { return select_TxN(a < b, a, b); }
 
-/* The two orders differ only for zeros, where AND picks +0, and NaN, which the masks restore. */
+UOP_INLINE SxN either_nan_TxN(TxN a, TxN b) { return (a != a) | (b != b); }
+
+/* The two orders differ only for zeros, where AND picks +0, and NaN, which the mask restores. */
 UOP_INLINE TxN max_TxN(TxN a, TxN b) {
-  return (TxN)(((SxN)greater_TxN(a, b) & (SxN)greater_TxN(b, a)) | (a != a) | (b != b));
+  return (TxN)(((SxN)greater_TxN(a, b) & (SxN)greater_TxN(b, a)) | either_nan_TxN(a, b));
 }
 
 /* The two orders differ only for zeros and NaN, and OR keeps both -0 and NaN. */
