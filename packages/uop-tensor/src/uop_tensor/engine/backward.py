@@ -22,7 +22,7 @@ from uop_tensor.engine.handle import (
     value_of,
     wrap,
 )
-from uop_tensor.engine.realize import Pending, realize
+from uop_tensor.engine.realize import Pending, catch_up
 from uop_tensor.engine.record import outputs_of, record
 from uop_tensor.engine.value import Recipe, Value, Walk, params_for
 from uop_tensor.errors import GradientError
@@ -66,6 +66,8 @@ def gradients(loss: Tensor, params: Iterable[Tensor] | None) -> list[tuple[Tenso
         return Recipe([nodes[x] for x in operands], found)
 
     recipe, operands = _recipes.find(walk, (wanted, settings), differentiate)
+    for changing in operands[len(walk.inputs) :]:
+        changing.become_data()  # or the plan cache would need another step to see it change
     found = outputs_of(record(recipe, operands))
     return list(zip(targets.values(), map(wrap, found), strict=True))
 
@@ -97,8 +99,9 @@ def _check_history(walk: Walk, reached: list[Value], targets: dict[Value, Tensor
 
 def backward(loss: Tensor, params: Iterable[Tensor] | None, create_graph: bool) -> None:
     found = gradients(loss, params)
-    if not state.symbolic and any(p.kind == "gradient" and p.target() for p in state.pending):
-        realize(())  # so that a long accumulation is one plan a batch, not one plan for them all
+    if state.pending and not state.symbolic:
+        # A long accumulation is thus one plan a batch, and not one plan for them all.
+        catch_up((), lambda p: p.kind == "gradient")
     state.epoch += 1
     for param, grad in found:
         if (earlier := grad_of(param)) is not None:

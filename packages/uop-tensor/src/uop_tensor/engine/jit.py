@@ -51,13 +51,17 @@ def jit(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+def _map_tuples(x: Any, change: Callable[[Any], Any]) -> Any:
+    if not isinstance(x, tuple):
+        return change(x)
+    items = [_map_tuples(item, change) for item in x]
+    return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
+
+
 def _as_data(argument: Any) -> Any:
-    if isinstance(argument, np.ndarray | np.generic):
-        return Handle._concrete(argument)
-    if isinstance(argument, tuple):
-        items = [*map(_as_data, argument)]
-        return type(argument)(*items) if hasattr(argument, "_fields") else tuple(items)
-    return argument
+    return _map_tuples(
+        argument, lambda x: Handle._concrete(x) if isinstance(x, np.ndarray | np.generic) else x
+    )
 
 
 class _Call:
@@ -143,22 +147,20 @@ class _Compiled:
         trace, before = Trace(), Reach(roots)
 
         def stand_in(x: Any) -> Any:
-            if isinstance(x, tuple):
-                items = [*map(stand_in, x)]
-                return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
             return trace.admit(x).stand_in if isinstance(x, Handle) else x  # type: ignore[arg-type]
 
-        modes = state.training, state.no_grad
+        was_training = state.training
         state.trace, state.symbolic = trace, True
         try:
-            result = self.function(*stand_in(args), **{k: stand_in(x) for k, x in named.items()})
+            args = _map_tuples(args, stand_in)
+            result = self.function(*args, **{k: _map_tuples(x, stand_in) for k, x in named.items()})
             self._check_result(result)
         finally:
             state.trace, state.symbolic = None, False
         kept = Reach(roots)
         escaped = [x for x in trace.own.values() if x in kept]
         replay = Replay(trace, len(call.tensors), result, escaped, settings)
-        if (training := state.training) != modes[0]:
+        if (training := state.training) != was_training:
             replay.effects.append(lambda: setattr(state, "training", training))
         replay.routes = before.routes_to(trace.outsiders[k].tensor for k in trace.captured)
         tensors = [x.grad_of.tensor._grad if x.grad_of else x.tensor for x in trace.outsiders]

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import DType, UOp
+from uop_ir.dtype import Scalar
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 SMALLEST_POOLED = 16 << 10  # below this many bytes, the C allocator recycles well enough
@@ -63,6 +64,10 @@ def allocate(dtype: DType, size: int) -> Block:
     start = -raw.ctypes.data % ALIGNMENT
     array = raw[start : start + nbytes].view(dtype.numpy)
     return Block(array, _idle.setdefault((dtype, size), []) if nbytes <= LARGEST_POOLED else None)
+
+
+def scalar_block(number: Scalar, dtype: DType) -> Block:
+    return Block(np.array([dtype.convert(number)], dtype.numpy))
 
 
 def _release(nbytes: int) -> None:

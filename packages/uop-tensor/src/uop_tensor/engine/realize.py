@@ -8,7 +8,7 @@ plan fails, the updates that belong to the step are taken back.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MOST_ASSIGNS = 4  # to one tensor in one step, before they are computed without being asked for
 MOST_PENDING = 4096
+_FAULTS = (IndexError, ZeroDivisionError, ValueError)
 
 
 class Pending(NamedTuple):
@@ -41,18 +42,31 @@ class Pending(NamedTuple):
 
 def realize(values: Sequence[Value], updates: Sequence[tuple[Tensor, Value]] = ()) -> None:
     """Compute `values`, the `updates` and all that is pending as one plan; then assign."""
-    pending = state.pending
-    wanted = [*[new for _, new in updates], *values]
-    if pending:
-        wanted += [p.new for p in pending if (t := p.target()) is not None and t._value is p.new]
+    _run([*[new for _, new in updates], *values], state.pending, updates)
+    if state.pending:
         state.pending, state.assigned = [], {}
+    state.draws.clear()
+
+
+def catch_up(values: Sequence[Value], due: Callable[[Pending], bool]) -> None:
+    """Compute what has waited too long. The step under way can still be taken back."""
+    chosen = [p for p in state.pending if due(p)]
+    _run(list(values), chosen, ())
+    state.pending = [p for p in state.pending if not due(p)]
+    for p in chosen:
+        state.assigned.pop(id(p.target()), None)
+
+
+def _run(
+    wanted: list[Value], pending: list[Pending], updates: Sequence[tuple[Tensor, Value]]
+) -> None:
+    wanted += [p.new for p in pending if (t := p.target()) is not None and t._value is p.new]
     roots = list({x: None for x in wanted if x.block is None})
     try:
         blocks = compute(roots)
     except BaseException as error:
-        _take_back(pending, isinstance(error, IndexError | ZeroDivisionError | ValueError))
+        _take_back(isinstance(error, _FAULTS))
         raise
-    state.draws.clear()
     for root, block in zip(roots, blocks, strict=True):
         root.block = block
     for target, new in updates:
@@ -62,7 +76,8 @@ def realize(values: Sequence[Value], updates: Sequence[tuple[Tensor, Value]] = (
         root.fill(block)
 
 
-def _take_back(pending: list[Pending], faulted: bool) -> None:
+def _take_back(faulted: bool) -> None:
+    pending, state.pending, state.assigned = state.pending, [], {}
     random.take_back()
     assigns = [p for p in pending if p.kind == "assign"]
     undone = [p for p in pending if p.kind == "state"]
@@ -71,7 +86,7 @@ def _take_back(pending: list[Pending], faulted: bool) -> None:
         try:
             for root, block in zip(roots, compute(roots), strict=True):
                 root.fill(block)
-        except (IndexError, ZeroDivisionError, ValueError):
+        except _FAULTS:
             undone += [p for p in assigns if p.epoch >= epoch]
             break
     before: dict[Value, Value] = {}
@@ -110,9 +125,11 @@ def assign(target: Tensor, new: Tensor, kind: Literal["assign", "state"] = "assi
         rebind(target, value)
         return
     epoch, count = state.assigned.get(id(target), (state.epoch, 0))
-    if epoch != state.epoch or count >= MOST_ASSIGNS or len(state.pending) >= MOST_PENDING:
-        realize(())
+    if epoch != state.epoch or count >= MOST_ASSIGNS:
+        catch_up((), lambda p: p.kind == kind and p.epoch <= epoch)
         count = 0
+    elif len(state.pending) >= MOST_PENDING:
+        realize(())
     old, now = target._value, rebind(target, value)
     state.assigned[id(target)] = (state.epoch, count + 1)
     state.pending.append(Pending(weakref.ref(target), old, now, kind, state.epoch))

@@ -14,7 +14,7 @@ from uop_ir import DType, UOp
 from uop_ir.dtype import Scalar
 from uop_tensor.engine.cache import Cache
 from uop_tensor.engine.handle import Handle, state, value_of, wrap
-from uop_tensor.engine.realize import realize
+from uop_tensor.engine.realize import catch_up
 from uop_tensor.engine.value import Recipe, Value, Walk, number_value, params_for
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def record(recipe: Recipe, src: Sequence[Value]) -> Value:
         if x.depth > depth:
             depth = x.depth
     if depth >= DEEPEST and not state.symbolic:
-        realize([x for x in src if x.depth > DEEPEST // 2])
+        catch_up([x for x in src if x.depth > DEEPEST // 2], lambda _: False)
         depth = max(x.depth for x in src)
     if tracked and (state.no_grad or True not in recipe.differentiable):
         tracked = False

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 import uop_ir
 from uop_ir import FaultError, Graph, Op, transform
 from uop_tensor.engine.cache import StructureCache
-from uop_tensor.engine.memory import Block, allocate
+from uop_tensor.engine.memory import Block, allocate, scalar_block
 from uop_tensor.engine.value import Value, Walk, params_for
 from uop_tensor.errors import JitError
 
@@ -34,29 +33,16 @@ class Step:
     def __call__(self, arrays: list[NDArray[Any]], debug: int, started: float) -> list[Block]:
         blocks = [allocate(dtype, size) for dtype, size in self.results]
         buffers = arrays + [block.array for block in blocks]
+        scheduled = perf_counter()
         try:
-            if debug:
-                self._run_aloud(buffers, debug, started)
-            else:
-                self.compiled.run(buffers)
+            self.compiled.run(buffers)
         except FaultError as fault:
             raise _FAULTS.get(fault.kind, ValueError)(str(fault)) from None
+        if debug:  # the higher levels are the driver's to print
+            schedule, run = (scheduled - started) * 1e3, (perf_counter() - scheduled) * 1e3
+            times = f"schedule {schedule:.2f} ms, run {run:.2f} ms"
+            print(f"realize: {len(self.compiled.plan.kernels)} kernels, {times}", file=sys.stderr)
         return blocks
-
-    def _run_aloud(self, buffers: list[NDArray[Any]], debug: int, started: float) -> None:
-        kernels, scheduled = self.compiled.plan.kernels, perf_counter()
-        lines, failed = [], False
-        for k, kernel in enumerate(kernels if debug >= 2 else ()):
-            before = perf_counter()
-            failed |= self.compiled.program.run(buffers, k, k + 1) >= 0
-            seconds = max(perf_counter() - before, 1e-9)
-            speed = f"{seconds * 1e3:9.3f} ms {kernel.note.flops / seconds / 1e9:8.2f} GFLOP/s"
-            lines.append(f"  {kernel.name:<28}{speed}  {kernel.note.ops}".rstrip())
-        if debug < 2 or failed:  # only a whole run puts a fault into words
-            self.compiled.run(buffers)
-        schedule, run = (scheduled - started) * 1e3, (perf_counter() - scheduled) * 1e3
-        summary = f"realize: {len(kernels)} kernels, schedule {schedule:.2f} ms, run {run:.2f} ms"
-        print(summary, *lines, sep="\n", file=sys.stderr)
 
 
 steps: StructureCache[Step] = StructureCache(256)
@@ -76,8 +62,7 @@ def array_of(value: Value) -> NDArray[Any]:
     if value.block is not None:
         return value.block.array
     if value.number is not None:
-        dtype = value.type[0]
-        return np.array([dtype.convert(value.number)], dtype.numpy)
+        return scalar_block(value.number, value.type[0]).array
     raise JitError(
         "this tensor has no value, because it depends on the inputs of a function under `jit`. "
         "Return it from that function, and call item(), numpy() or bool() on the result"

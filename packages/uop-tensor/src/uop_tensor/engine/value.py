@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from uop_ir import DType, Op, UOp, substitute, toposort
 from uop_ir.dtype import Scalar
-from uop_tensor.engine.memory import Block
+from uop_tensor.engine.memory import Block, scalar_block
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
@@ -98,6 +98,11 @@ class Value:
         if self.block is not None:
             return Value(self.type, block=self.block)
         return Value(self.type, 0, (self,), False, self.depth + 1)
+
+    def become_data(self) -> None:
+        """Stop being a Python number."""
+        if (number := self.number) is not None:
+            self.block, self.number = scalar_block(number, self.type[0]), None
 
     def fill(self, block: Block) -> None:
         """Become data. Everything already recorded on top of this value now starts from it."""

@@ -1,0 +1,154 @@
+"""Special values and accuracy."""
+
+import numpy as np
+import pytest
+from pytest import raises
+from tensor_checks import INT_MIN, close, inf, nan, ones, param, same, together
+
+from uop_tensor import Tensor, dtypes
+
+
+def test_ge_nan():
+    same(Tensor([nan, 1.0]) >= 0, [False, True])
+
+
+def test_le_nan():
+    same(Tensor([nan, -1.0]) <= 0, [False, True])
+
+
+def test_minimum_keeps_nan():
+    same(Tensor([nan, 1.0]).minimum(Tensor([1.0, nan])), [nan, nan])
+
+
+def test_relu_keeps_nan():
+    same(Tensor([nan, -1.0, 2.0]).relu(), [nan, 0.0, 2.0])
+
+
+def test_abs_of_zero_is_positive():
+    same(Tensor([0.0, -0.0]).abs().reciprocal(), [inf, inf])
+
+
+def test_logsumexp_of_masked_row():
+    assert Tensor([-inf, -inf]).logsumexp(-1).item() == -inf
+
+
+def test_logsumexp_with_inf():
+    assert Tensor([inf, 0.0]).logsumexp(-1).item() == inf
+
+
+def test_zero_and_negative_zero_constants_differ():
+    x = Tensor([1.0])
+    same((x * 0.0).reciprocal(), [inf])
+    same((x * -0.0).reciprocal(), [-inf])
+
+
+def test_no_unsafe_float_folding():
+    x = Tensor([inf, nan, 1.0])
+    same(x * 0, [nan, nan, 0.0])
+    same(x - x, [nan, nan, 0.0])
+    same(x.eq(x), [True, False, True])
+
+
+def test_tanh_near_zero():
+    close(Tensor([1e-8, 1e-5]).tanh(), [1e-8, 1e-5])
+
+
+def test_cos_at_rope_positions():
+    close(Tensor([8191.0]).cos(), [-0.64639044], atol=1e-6)
+
+
+def test_cos_of_large_argument():
+    close(Tensor([1e8]).cos(), [-0.36338508], atol=1e-6)
+
+
+def test_exp_of_large_argument():
+    close(Tensor([70.0, 85.0]).exp(), [2.5154387e30, 8.2230127e36], rtol=1e-6)
+
+
+def test_x_over_x_is_one():
+    same(Tensor([41.0, 47.0]) / Tensor([41.0, 47.0]), [1.0, 1.0])
+
+
+def test_divide_by_subnormal():
+    same(Tensor([1e-39, 0.0]) / Tensor([1e-39, 1e-39]), [1.0, 0.0])
+
+
+def test_mean_of_ones_is_one():
+    assert ones(41).mean().item() == 1.0
+
+
+def test_long_sum():
+    close(Tensor(np.full(10**6, 0.1, np.float32)).sum(), 100000.0)
+
+
+def test_long_mean_over_batchnorm_axes():
+    close(Tensor(np.full((256, 2, 32, 32), 0.1, np.float32)).mean((0, 2, 3)), [0.1, 0.1])
+
+
+def test_no_reassociation():
+    same((Tensor([1.0]) + 1e8) - 1e8, [0.0])
+
+
+def test_cast_round_trip_is_not_folded():
+    same(Tensor([1.7, -1.7]).cast(dtypes.i32).float(), [1.0, -1.0])
+
+
+def test_floor_division_and_modulo():
+    same(Tensor([-7, 7]) // Tensor([2, -2]), [-4, -4])
+    same(Tensor([-7, 7]) % Tensor([2, -2]), [1, -1])
+
+
+def test_power_of_negative_and_zero():
+    close(Tensor([-2.0, 0.0]) ** 3, [-8.0, 0.0])
+    same(Tensor([-2.0, 0.0]) ** 0, [1.0, 1.0])
+
+
+@pytest.mark.parametrize("dtype", [dtypes.f32, dtypes.f64])
+def test_float_remainder_is_exact_for_large_quotients(dtype):
+    rng = np.random.default_rng(0)
+    a, b = (rng.standard_normal(500) * 10.0 ** rng.integers(-30, 30, 500) for _ in range(2))
+    x, y = Tensor(a, dtype), Tensor(b, dtype)
+    same(x % y, x.numpy() % y.numpy())
+
+
+def test_integer_division_faults():
+    for f in (lambda x: 1 // x, lambda x: 1 % x):
+        with raises(ZeroDivisionError):
+            f(Tensor([1, 0])).numpy()
+    same(Tensor([INT_MIN]) // Tensor([-1]), [INT_MIN])
+
+
+def test_long_cumsum():
+    close(Tensor(np.full(10**6, 0.1, np.float32)).cumsum(0)[-1], 100000.0)
+
+
+def test_variance_far_from_zero():
+    close((Tensor([1.0, 2.0, 3.0]) + 10000).var(), 2 / 3)
+
+
+def test_sorting_puts_nan_last_and_keeps_ties_in_order():
+    x = Tensor([1.0, nan, -inf, 1.0, inf])
+    together({x.argsort(): [2, 0, 3, 4, 1], x.topk(4).indices: [1, 4, 0, 3], x.argmin(): 1})
+
+
+def test_padded_max_pool_of_negative_numbers():
+    same((-ones(1, 1, 2, 2)).max_pool2d(2, 2, 1), -np.ones((1, 1, 2, 2)))
+
+
+def test_a_query_that_may_look_nowhere_gives_zeros():
+    q, mask = param([[1.0], [2.0]]), Tensor([[True, False], [False, False]])
+    y = q.scaled_dot_product_attention(q, q, mask)
+    y.sum().backward()
+    together({y: [[1], [0]], q.grad: [[1], [0]]})
+
+
+def test_binary_losses_when_sure():
+    p, x, target = param([0.0, 1.0, 0.0]), param([-200.0, 200.0, -200.0]), Tensor([0.0, 1.0, 1.0])
+    losses = (
+        p.binary_cross_entropy(target, reduction="sum"),
+        x.binary_cross_entropy_with_logits(target, reduction="sum"),
+    )
+    sum(losses).backward()
+    together({losses[0]: 100, losses[1]: 200, x.grad: [0, 0, -1], p.grad.isfinite(): [True] * 3})
+    with raises(ValueError):
+        x.binary_cross_entropy(target).item()
