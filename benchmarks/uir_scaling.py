@@ -8,7 +8,6 @@ the MNIST lab and a chain of additions, each at its usual size and at ten times 
 
 import argparse
 import os
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -53,7 +52,7 @@ def measure(command, folder, output="stdout.txt"):
 
 
 def lab(folder, steps):
-    runpy.run_path(str(EXAMPLE))["write_lab"](folder, steps)
+    measure([sys.executable, str(EXAMPLE), ".", "--steps", str(steps)], folder)
     (folder / "main.c").write_text(MAIN)
     cc = ["cc", "-std=c11", "-O2", "-ffp-contract=off", "main.c", "kernel.c", "-o", "lab", "-lm"]
     figures = {
@@ -71,9 +70,10 @@ def lab(folder, steps):
 
 
 def chain(folder, lines):
-    steps = [f"%{k + 1} = add %{k} 1" for k in range(lines)]
-    text = "\n".join(["%0 = const 0", *steps, f"%t = assert %{lines} {lines}"])
-    (folder / "chain.uir").write_text(text)
+    with open(folder / "chain.uir", "w") as file:  # a child's peak memory starts at this process's
+        file.write("%0 = const 0\n")
+        file.writelines(f"%{k + 1} = add %{k} 1\n" for k in range(lines))
+        file.write(f"%t = assert %{lines} {lines}\n")
     return {"run": measure([*UOP, "run", "chain.uir"], folder)}
 
 

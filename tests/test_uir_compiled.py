@@ -1,6 +1,7 @@
 """The verbs that compile a .uir program: render, run --compiled, kernelize and bench."""
 
 import ctypes
+import random
 import re
 import runpy
 import shutil
@@ -194,3 +195,89 @@ def test_the_lab_program_gets_864_right_three_ways(uop, tmp_path):
     *_, weights, score = run_rendered(source, module.arrays(), tmp_path)
     assert score == [864]
     assert np.float32(weights).tobytes() == np.float32(interpreted(module)[4]).tobytes()
+
+
+@pytest.mark.parametrize("flags", [[], ["--compiled"]])
+def test_checks_and_guards_are_faults_whatever_their_kind(uop, flags):
+    head = "extensions 1;" + pair(4) + "%t = assert %k 0; %ok = cmplt %k {};"
+    words = 'kind=assert message="too big"'
+    for tail in (
+        f"%c = check %ok code=0 {words}",
+        f"%g = guard %k %ok {words}; %u = assert %g 0",
+        "%i = range 4; %v = shrink %b %i shape=[]; %s = store %v %i; %low = cmplt %i 9;"
+        f"%both = and %low %ok; %c = check %both code=0 {words}; %e = end %s %c %i;"
+        "%b1 = after %b %e",
+    ):
+        assert uop("run", *flags, program=head.format(1) + tail) == (0, "", "")
+        status, _, err = uop("run", *flags, program=head.format(0) + tail)
+        assert status == 2 and "too big" in err.splitlines()[0]
+
+
+def test_a_tensors_graph_prints_and_runs(uop):
+    from uop_tensor import Tensor
+
+    rng = np.random.default_rng(0)
+    x = Tensor(rng.standard_normal((2, 1, 4, 4), np.float32))
+    w = Tensor(rng.standard_normal((3, 1, 3, 3), np.float32), requires_grad=True)
+    logits = x.conv2d(w, padding=1).gelu().max_pool2d().flatten(1)
+    logits.cross_entropy(Tensor([1, 7])).backward([w])
+    text = uop_ir.format_uir(w.grad.uop)
+    back = uop_ir.parse(text)["out"]
+    assert text.startswith("extensions 1\n") and uop_ir.format_uir(back) == text
+    assert np.array_equal(*uop_ir.evaluate([back, w.grad.uop]))
+
+
+def test_the_references_examples_do_what_it_says(uop):
+    blocks = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", (ROOT / "docs/uir.md").read_text("utf-8"))
+    programs = [text for _, text in blocks if re.match(r"(extensions 1\n)?%(?!name)", text)]
+    assert len(programs) == 5
+    for program in programs:
+        assert uop("run", program=program) == (0, "", "")
+        for name, value in re.findall(r"(?m)^(%\w+) .*# (\[.*\])$", program):
+            assert uop("run", "--print", name, program=program)[1].endswith(f" = {value}\n")
+    [code] = [text for language, text in blocks if language == "python"]
+    exec(code, {})
+
+
+def random_short_vectors(seed):
+    """Scalar arithmetic, and vectors of up to 32 that are stacked, indexed, loaded and stored."""
+    rng, rows = random.Random(seed), []
+
+    def line(text):
+        rows.append(f"%{len(rows)} = {text}")
+        return f"%{len(rows) - 1}"
+
+    def offset(count):
+        computed = line(f"mod {line(f'max {rng.choice(scalars)} 0')} {count}")
+        return rng.choice([computed, rng.randrange(count)])
+
+    def view(k, size):
+        return line(f"shrink {versions[k]} {offset(41 - size)} shape=[{size}]")
+
+    versions = [line(f"buffer 40 dtype=i32 slot={k} data=[{numbers(40)}]") for k in range(2)]
+    versions.append(line("alloc 40 dtype=i32"))
+    scalars, vectors = [line(f"load {line(f'shrink {versions[0]} 1 shape=[]')}")], []
+    for _ in range(14):
+        k, size, choice = rng.randrange(3), rng.choice([1, 2, 7, 16, 32]), rng.randrange(6)
+        if choice == 0 or not vectors:
+            vectors.append((line(f"load {view(k, size)}"), size))
+        elif choice == 1:
+            vectors.append((line("stack " + " ".join(rng.choices([*scalars, "3"], k=size))), size))
+        elif choice == 2:
+            vector, size = rng.choice(vectors)
+            element = line(f"index {vector} {offset(size)}")
+            scalars.append(line(f"add {element} {rng.choice(scalars)}"))
+        else:
+            vector, size = rng.choice(vectors)
+            versions[k] = line(f"after {versions[k]} {line(f'store {view(k, size)} {vector}')}")
+    return "\n".join(rows)
+
+
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 60), marks=pytest.mark.slow)])
+def test_short_vectors_are_written_out_within_the_size_limit(uop, tmp_path_factory, seeds):
+    for program in map(random_short_vectors, seeds):
+        status, source, err = uop("render", program=program)
+        assert (status, err) == (0, ""), program
+        assert len(source) <= 20_000 and not re.search(r"\bfor \(", source), program
+        module, folder = uop_ir.parse(program), tmp_path_factory.mktemp("short")
+        assert run_rendered(source, module.arrays(), folder) == interpreted(module), program

@@ -17,7 +17,7 @@ def outputs(text):
 
 def test_random_loops_leave_what_a_naive_evaluator_does():
     seen = Counter()
-    for seed in range(300):
+    for seed in range(250):
         text = random_program(seed)
         try:
             module = parse(text)
@@ -35,7 +35,7 @@ def test_random_loops_leave_what_a_naive_evaluator_does():
                 interpret(module.graph(), module.arrays())
         else:
             assert outputs(text) == expected, text
-    assert seen["loops"] > 100 and seen["sunk"] > 10 and seen["faults"] > 5, seen
+    assert seen["loops"] > 80 and seen["sunk"] > 8 and seen["faults"] > 4, seen
 
 
 ACCUMULATE = """

@@ -161,6 +161,7 @@ def test_loop_depth_is_limited():
 
 
 def test_source_size_and_nodes_are_limited(monkeypatch):
+    assert "lines" in refusal("\n" * limits.MAX_LINES + "%a = const 1").reason
     monkeypatch.setattr(parser, "MAX_NODES", 50)
     assert refusal(chain("const 1", "add %{} 1", 60)).line == 51
     monkeypatch.setattr(source, "MAX_SOURCE_BYTES", 2**20)

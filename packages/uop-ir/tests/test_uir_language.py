@@ -88,7 +88,7 @@ VALID = [
     "%g = gradient %y %x; %t = assert %g 1.0",
     "%p = param 0 dtype=f32; %y = mul %p %p; %g = gradient %y %p; %r = call %g 3.0;"
     "%t = assert %r 6.0",
-    "%x = add 1.0 2.0; %f = mul %x %x; %y = call %f; %g = gradient %y %x; %t = assert %g 0.0",
+    "%p = param 0 dtype=f32; %y = call %p 2.0; %g = gradient %y %p; %t = assert %g 0.0",
     "%x = add 1.0 2.0; %same = cast %x dtype=f32; %y = mul %x %same; %g = gradient %y %same;"
     "%t = assert %g 3.0",
     "%x = add 1.0 2.0; %r = reshape %x shape=[]; %y = mul %x %r; %g = gradient %y %r;"
@@ -254,6 +254,7 @@ INVALID = [
     (X + "%c = const 2.0; %y = mul %c %x; %g = gradient %y %c", "literal"),
     (X + "%y = reduce %xs op=mul; %g = gradient %y %xs", "op=mul"),
     (X + "%o = add 0 1; %y = index %xs %o; %g = gradient %y %xs", "computed offset"),
+    ("%x = add 1.0 2.0; %f = mul %x %x; %y = call %f; %g = gradient %y %x", "`call`"),
     (X + "%y = call 1.0 %x; %g = gradient %y %x", "`call`"),
     (X + "%i = range 2; %f = cast %i dtype=f32; %g = gradient %x %f", "open range"),
     (

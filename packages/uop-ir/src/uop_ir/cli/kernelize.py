@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @on_program
 def run(module: Module, args: argparse.Namespace) -> int:
-    asserts = module.asserts.values() if args.checks else ()
-    plan, _, _ = uop_ir.make_plan(module.graph([*asserts, *module.outputs]), checks=args.checks)
+    tests = [*module.asserts.values(), *module.checks] if args.checks else []
+    plan, _, _ = uop_ir.make_plan(module.graph([*tests, *module.outputs]), checks=args.checks)
     sys.stdout.write(uop_ir.format_plan(plan))
     if not plan.kernels and module.asserts and not args.checks:
         print("the program writes no buffer; --checks plans its asserts", file=sys.stderr)

@@ -23,6 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @on_program
 def run(module: Module, args: argparse.Namespace) -> int:
-    plan, context, _ = uop_ir.make_plan(module.graph(), portable=True, checks=False)
+    plan, context, _ = uop_ir.make_plan(module.graph(module.outputs), portable=True, checks=False)
     sys.stdout.write(uop_ir.render_plan(plan, context))
     return 0

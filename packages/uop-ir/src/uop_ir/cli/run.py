@@ -59,7 +59,7 @@ def run(module: Module, args: argparse.Namespace) -> int:
     try:
         values = _execute(module, roots, shown, args.compiled)
     except FaultError as fault:
-        if fault.kind != "assert" or fault.code not in range(len(asserts)):
+        if fault.kind != "assert" or _is_declared(module, fault):
             raise _located(module, [*roots, *shown], fault, args.compiled) from None
         name = list(asserts)[fault.code or 0]
         print(f"assert failed: %{name}", file=sys.stderr)
@@ -84,6 +84,14 @@ def _execute(
         else:
             uop_ir.interpret(graph, arrays, uop_ir.settings().context("exact"))
     return outputs
+
+
+def _is_declared(module: Module, fault: FaultError) -> bool:
+    """Whether a `guard` or `check` of the file has this fault's kind and message."""
+    bodies = [s for u in module.nodes if u.op is Op.KERNEL for s in u.arg.body]
+    nodes = [*module.nodes, *toposort(bodies)]
+    hazards = [*module.hazards, *(u.arg for u in nodes if u.op is Op.GUARD)]
+    return (fault.kind, str(fault)) in hazards
 
 
 def _located(module: Module, roots: list[UOp], fault: FaultError, compiled: bool) -> Exception:
@@ -133,11 +141,12 @@ def _format_array(array: NDArray[Any], dtype: DType, prefix: str = "") -> str:
     """Every element, spelled as a literal, with a line for each row."""
     from uop_ir.text.printer import format_literal
 
+    formatter: Any = {"all": lambda x: format_literal(x.item(), dtype)}
     return np.array2string(
         array.astype(float) if dtype.is_float else array,
         max_line_width=100,
         prefix=prefix,
-        formatter={"all": lambda x: format_literal(x.item(), dtype)},
+        formatter=formatter,
         threshold=sys.maxsize,
     )
 

@@ -29,7 +29,10 @@ def gradient(y: UOp, x: UOp, age: Mapping[UOp, int]) -> UOp:
         raise InvalidGraphError("gradient: expected an x that is not a literal, found one")
 
     path, beside = {x}, [x]
-    for node in toposort([y], lambda u: operands(u) if age[u] > age[x] else ()):
+    younger = toposort([y], lambda u: operands(u) if age[u] > age[x] else ())
+    if any(u.op is Op.CALL and age[u.src[0]] >= age[x] for u in younger):
+        check_gradient(y, x)  # a path may lead through the body
+    for node in younger:
         if not path.isdisjoint(operands(node)):
             path.add(node)
             beside += [u for u in operands(node) if u not in path and _is_computed(u)]

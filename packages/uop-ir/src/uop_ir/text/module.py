@@ -23,8 +23,8 @@ class Module:
     """What a file defines. Names are without their `%`, and in the order of the file.
 
     `buffers` are in slot order, and `data` has the first contents of those that are not zeros.
-    `outputs` are the file's checks, then the last version of each buffer that it writes. `nodes`
-    are all of its nodes, used or not, each after its operands.
+    `outputs` are the last version of each buffer that it writes. `checks` are the roots that make
+    its checks, which are an extension. `nodes` are all of them, used or not, operands first.
     """
 
     file: str
@@ -32,6 +32,7 @@ class Module:
     buffers: tuple[UOp, ...]
     data: Mapping[UOp, NDArray[Any]] = field(repr=False)
     outputs: tuple[UOp, ...]
+    checks: tuple[UOp, ...]
     hazards: tuple[Hazard, ...]
     nodes: tuple[UOp, ...] = field(repr=False)
     _nest: Nest = field(repr=False)
@@ -43,11 +44,6 @@ class Module:
     @property
     def asserts(self) -> dict[str, UOp]:
         return {name: node for name, node in self.names.items() if node.op is Op.ASSERT}
-
-    @property
-    def checks(self) -> list[UOp]:
-        """The outputs that are there to make checks. Only a file with extensions has any."""
-        return [node for node in self.outputs if node.op is not Op.AFTER]
 
     def in_a_loop(self, node: UOp) -> bool:
         """Whether `node` has an open range, or is a load that runs once an iteration."""
@@ -65,14 +61,15 @@ class Module:
         ]
 
     def graph(self, roots: Sequence[UOp] | None = None, results: Sequence[UOp] = ()) -> Graph:
-        """The program that reaches `roots`, by default the outputs, ready to interpret or compile.
+        """The program that reaches `roots`, by default the checks and the outputs.
 
         Each value in `results` is stored into one more buffer, after the file's own. Loops have
         become kernels, since where a load runs depends on lines that `roots` may not reach.
         """
+        roots = tuple(dict.fromkeys(self.checks + self.outputs)) if roots is None else roots
         first = self.buffers[-1].arg + 1 if self.buffers else 0
         extra = [UOp.buffer(first + k, x.dtype, x.size) for k, x in enumerate(results)]
         stored = [b.after(b.store(x.reshape(b.shape))) for b, x in zip(extra, results, strict=True)]
         buffers = (*self.buffers, *extra)
-        graph = Graph(buffers, (*(self.outputs if roots is None else roots), *stored), self.hazards)
+        graph = Graph(buffers, (*roots, *stored), self.hazards)
         return lower_loops(graph, others=self.nodes)

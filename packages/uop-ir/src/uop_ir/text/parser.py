@@ -173,15 +173,22 @@ class _Parser:
     def _module(self, nest: Nest, last: dict[UOp, UOp]) -> Module:
         b = self.builder
         buffers = tuple(b.buffers[slot] for slot in sorted(b.buffers))
-        checks = [u for u in nest.nodes if _makes_checks(u) and u not in nest.open]
-        outputs = (*checks, *(last[x] for x in buffers if last[x] is not x))
-        codes = [u.arg for u in toposort(checks, _statements) if u.op is Op.CHECK]
+        outputs = tuple(last[x] for x in buffers if last[x] is not x)
+        checking = [u for u in nest.nodes if _makes_checks(u) and u not in nest.open]
+        afters = {u.src[1]: u for u in nest.nodes if u.op is Op.AFTER}
+        for node in checking:
+            if node.op is not Op.CHECK and node not in afters:
+                raise self._locate(RuleError(node, "expected an `after` to run it, found none"))
+        checks = tuple(afters.get(u, u) for u in checking)
+        codes = [u.arg for u in toposort(checking, _statements) if u.op is Op.CHECK]
         count = 1 + max((*codes, *b.hazards), default=-1)
         hazards = tuple(
             b.hazards.get(k, Hazard("value", f"check {k} failed")) for k in range(count)
         )
         nodes, origins = tuple(nest.nodes), self.origins
-        return Module(self.file, b.names, buffers, b.data, outputs, hazards, nodes, nest, origins)
+        return Module(
+            self.file, b.names, buffers, b.data, outputs, checks, hazards, nodes, nest, origins
+        )
 
 
 def _statements(node: UOp) -> tuple[UOp, ...]:

@@ -1,8 +1,10 @@
 """A program's text, and errors that point into it.
 
-prog.uir:2:6: expected an op, found `mull`; did you mean `mul`?
-    %b = mull %a 2
-         ^
+The error for a misspelt op:
+
+    prog.uir:2:6: expected an op, found `mull`; did you mean `mul`?
+        %b = mull %a 2
+             ^
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from uop_ir.errors import InvalidGraphError
-from uop_ir.text.limits import MAX_SOURCE_BYTES
+from uop_ir.text.limits import MAX_LINES, MAX_SOURCE_BYTES
 
 _SHOWN = 50  # characters on either side of the caret
 _LONE_RETURN = re.compile(r"\r(?!\n|\Z)")
@@ -71,6 +73,8 @@ def read_lines(source: str | bytes, file: str) -> list[str]:
         reason = f"expected at most {MAX_SOURCE_BYTES >> 20} MiB of text, found more"
         raise ParseError(f"{reason}; put large data in files, with `url=`", file, 1, 1, "")
     text = (source if isinstance(source, str) else _decode(source, file)).removeprefix("\ufeff")
+    if text.count("\n", 0, -1) >= MAX_LINES:
+        raise ParseError(f"expected at most {MAX_LINES} lines, found more", file, 1, 1, "")
     if lone := _LONE_RETURN.search(text):  # a comment would swallow the lines after it
         reason = "expected LF or CRLF line ends, found a lone CR; save the file with LF"
         raise _error_after(text[: lone.start()], reason, file)
