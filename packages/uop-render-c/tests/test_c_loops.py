@@ -105,6 +105,20 @@ def add_extremes(builder):
         builder.kernel("extreme", lane.end(start), nest([k, lane], step), lane.end(stop))
 
 
+def add_choices(builder):
+    """A scalar condition between vectors, and tile rows read from what the kernel wrote."""
+    for dtype in dtypes.all:
+        x, out = builder.buffer(noise(24, dtype)), builder.output(dtype, 24)
+        i, lane = axes((3, LOOP), (8, VECTOR))
+        value = i.lt(2).where(x.at(i * 8 + lane).load(), 0)
+        builder.kernel(f"choose_{dtype}", nest([i, lane], out.at(i * 8 + lane).store(value)))
+    x, out = builder.buffer(noise(40)), builder.output(f32, 24)
+    t, k, u, lane = axes((2, LOOP), (8, LOOP), (3, UNROLL), (8, VECTOR))
+    cell, scalar = out.at(u * 8 + lane), x.at((t * 3 + u).apply(Op.MIN, 4) * 8 + k).load()
+    bump = x.at(t * 24 + k).store(x.at(t * 24 + k).load() + 1.0)
+    builder.kernel("rows", nest([t, k], bump, nest([u, lane], cell.store(cell.load() + scalar))))
+
+
 def add_reloads(builder):
     """A load is shared only until its memory is written, in a loop as well."""
     x = builder.buffer(np.int32([3, 1, 1, 1]))
@@ -147,6 +161,7 @@ def everything():
     for add in (add_transposes, add_strides, add_windows, add_sums, add_reloads, add_parts):
         add(builder)
     add_extremes(builder)
+    add_choices(builder)
     add_checks(builder)
     return builder
 

@@ -14,7 +14,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 
 from uop_ir import AxisKind, Op, StageError, UOp, dtypes
-from uop_ir.linear import Linear
 from uop_ir.ops import ELEMENTWISE_OPS
 from uop_render_c.code import PRODUCT, SUM, UNARY, Block, Code, Form, Value
 from uop_render_c.elementwise import Arithmetic, element_of
@@ -250,14 +249,11 @@ class Body:
         memory, (terms, const) = self.memories[view.src[0]], self._terms(view, values)
         inner = {term: c for term, c in terms.items() if values[term].block is self.code.block}
         outer = {term: c for term, c in terms.items() if term not in inner}
-        if not (inner and any(self.facts.ranges[term] & self._unrolled.keys() for term in outer)):
+        uneven = any(self.facts.ranges[term] & self._unrolled.keys() for term in outer)
+        start = self._sum(outer, values) if inner and uneven else None
+        if start is None or view.dtype is dtypes.bool:
             return None
-        low, high = Linear(outer).bounds
-        inside = 0 <= low <= high <= memory.node.size  # C has no pointers outside an array
-        if not inside or view.dtype is dtypes.bool or memory.node in self.facts.written:
-            return None
-        row = memory.row(Address(self._sum(outer, values), 0))
-        return memory.read(Address(self._sum(inner, values), const), row=row)
+        return memory.read(Address(self._sum(inner, values), const), row=memory.row(start))
 
     def _scattered(self, view: UOp, values: Values, stride: int | None) -> Value:
         """A vector whose lanes are not in a row."""

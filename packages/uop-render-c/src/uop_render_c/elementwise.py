@@ -224,8 +224,8 @@ class Arithmetic:
         return self._compare(_DIFFERS, x, self._like(x, 0))
 
     def _where(self, condition: Value, a: Value, b: Value) -> Value:
-        if condition.lanes > 1:
-            return self.call("select", self.convert(condition, "i" + a.element[1:]), a, b)
+        if a.lanes > 1:
+            return self.call("select", self.coerce(condition, "i" + a.element[1:], a.lanes), a, b)
         if a.type == "i64" and a.const is not None:  # or C would take the result for an int
             a = self.code.leaf(f"(i64){a.text}", "i64")
         form = Form("{} ? {} : {}", LOOSE, UNARY, SUM)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from uop_ir import AxisKind, Context, Kernel, Op, Plan, UOp, toposort
 from uop_render_c.body import Body
-from uop_render_c.elementwise import element_of
+from uop_render_c.memory import Memory
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 
@@ -118,13 +118,17 @@ def _function(name: str, kernel: Kernel, statements: tuple[UOp, ...], context: C
     arrays = [memory for memory in arrays if memory.name in words]
     buffers = sorted((m for m in arrays if m.node.op is Op.BUFFER), key=lambda m: m.node.arg)
     scratch = [m for m in arrays if m.node.op is Op.ALLOC]
-    stored = body.facts.written
-    params = [
-        f"{'const ' * (m.node not in stored)}{element_of(m.node.dtype)} *restrict {m.name}"
-        for m in buffers + scratch
-    ] + ["i64 begin", "i64 end"] * (count is not None)
+    params = [_parameter(m, m.node in body.facts.written) for m in buffers + scratch]
+    params += ["i64 begin", "i64 end"] * (count is not None)
     note = re.sub(r"[^A-Za-z0-9_ ,.:()+=-]", " ", kernel.note.ops[:90]).strip()
     head = f"static {'int' if body.has_checks else 'void'} {name}({', '.join(params) or 'void'}) {{"
     text = "\n".join([*([f"/* {note} */"] if note else []), head, *lines, "}"])
     positions, allocs = tuple(m.node.arg for m in buffers), tuple(m.node for m in scratch)
     return Function(name, text, positions, allocs, count, body.has_checks)
+
+
+def _parameter(memory: Memory, is_written: bool) -> str:
+    """`restrict`, unless what is written through it is read through pointers of hidden origin."""
+    if not is_written:
+        return f"const {memory.element(1)} *restrict {memory.name}"
+    return f"{memory.element(1)} *{'' if memory.has_rows else 'restrict '}{memory.name}"

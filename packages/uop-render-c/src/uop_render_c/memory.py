@@ -46,6 +46,7 @@ class Memory:
     node: UOp
     name: str
     version: int = 0
+    has_rows: bool = False
     accesses: list[_Access] = field(default_factory=list)
 
     def element(self, lanes: int) -> str:
@@ -64,11 +65,11 @@ class Memory:
             text = f"at_{self.element(lanes)}x{lanes}(&{text})"
         return text, () if base is None else (base,)
 
-    def row(self, address: Address) -> Value:
+    def row(self, offset: Value) -> Value:
         """A pointer that is set just before the current loop, and that the compiler must keep."""
-        (text, args), element = self.place(address), self.element(1)
-        form = Form(f"pin_{element}(&{text})", first=SUM)
-        return self.code.value(form, args, f"const {element} *", block=self.code.parent)
+        self.has_rows, element = True, self.element(1)
+        form = Form(f"pin_{element}({self.name}, {{}})")
+        return self.code.value(form, (offset,), f"const {element} *", block=self.code.parent)
 
     def read(self, address: Address, lanes: int = 1, row: Value | None = None) -> Value:
         """The elements at `address`, counted from `row` if there is one."""

@@ -15,10 +15,11 @@ typedef T unaligned_TxN __attribute__((vector_size(N * sizeof(T)), aligned(1), m
 #define shuffle_TxN(a, b, ...) __builtin_shuffle(a, b, (SxN){__VA_ARGS__})
 #endif
 
-/* The same pointer, but the compiler no longer knows how it was made. */
-UOP_INLINE const T *pin_T(const T *pointer) {
-  __asm__("" : "+r"(pointer));
-  return pointer;
+/* base + offset, which need not lie inside the array. The compiler forgets how it was made. */
+UOP_INLINE const T *pin_T(const T *base, int64_t offset) {
+  uintptr_t address = (uintptr_t)base + (uintptr_t)offset * sizeof(T);
+  __asm__("" : "+r"(address));
+  return (const T *)address;
 }
 
 UOP_INLINE TxN splat_TxN(T x) { return (TxN){EACH(x)}; }
