@@ -189,7 +189,7 @@ def _arrays_as_buffers(graph: Graph) -> tuple[Graph, tuple[NDArray[Any], ...]]:
     buffers = [UOp.buffer(first + k, u.dtype, u.size) for k, u in enumerate(arrays)]
     loads = {u: b.load().reshape(u.shape) for u, b in zip(arrays, buffers, strict=True)}
     roots = tuple(substitute(graph.roots, loads))
-    contents = tuple(np.require(u.arg.data, requirements="CA").reshape(-1) for u in arrays)
+    contents = tuple(np.require(u.arg.data, requirements=("C", "A")).reshape(-1) for u in arrays)
     return Graph((*graph.buffers, *buffers), roots, graph.hazards), contents
 
 

@@ -58,7 +58,7 @@ class Inliner:
 def _bound(node: UOp, frame: Frame) -> UOp | None:
     if node.op is not Op.PARAM or frame is None:
         return None
-    argument = frame[node.arg] if node.arg < len(frame) else None
+    argument: UOp | None = frame[node.arg] if node.arg < len(frame) else None
     if argument is None or (argument.dtype, argument.shape) != (node.dtype, node.shape):
         raise InvalidGraphError(f"call: expected an argument for {node}, found {argument}")
     return argument

@@ -55,7 +55,7 @@ def _cast(value: Any, old: DType, new: DType) -> Scalar | None:
 
 def _bitcast(value: Any, old: DType, new: DType) -> Scalar:
     if value != value:
-        return value if new.is_float else _QUIET_NAN[old.itemsize]  # type: ignore[no-any-return]
+        return value if new.is_float else _QUIET_NAN[old.itemsize]
     return new.convert(np.array(value, old.numpy).view(new.numpy).item())
 
 

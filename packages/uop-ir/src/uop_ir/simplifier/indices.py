@@ -127,8 +127,8 @@ def collect_operands(node: UOp) -> UOp | None:
             pending += u.src[::-1]
         else:
             times[u] += 1
-    keep = {Op.XOR: lambda n: n % 2, Op.MAX: lambda n: 1, Op.MUL: lambda n: n}[node.op]
-    operands = [x for x, n in times.items() for _ in range(keep(n))]
+    kept = {x: {Op.XOR: n % 2, Op.MAX: 1, Op.MUL: n}[node.op] for x, n in times.items()}
+    operands = [x for x, n in kept.items() for _ in range(n)]
     numbers = [x for x in operands if x.op is Op.CONST]
     others = [x for x in operands if x.op is not Op.CONST]
     if pending or len(others) + bool(numbers) - 1 >= len(region):
