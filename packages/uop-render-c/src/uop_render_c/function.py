@@ -42,7 +42,7 @@ class Call(NamedTuple):
     args: tuple[int, ...]
 
 
-def calls_of(plan: Plan, context: Context, prefix: str = "") -> list[Call]:
+def calls_of(plan: Plan, context: Context) -> list[Call]:
     """The calls that run a plan, in order. Equal kernels call the same functions."""
     written: dict[tuple[tuple[UOp, ...], tuple[UOp, ...]], list[Function]] = {}
     calls = []
@@ -50,7 +50,7 @@ def calls_of(plan: Plan, context: Context, prefix: str = "") -> list[Call]:
         key = (kernel.params, kernel.body)
         if key not in written:
             # Names and notes may come from a user's file, so only harmless characters pass.
-            name = f"{prefix}k{len(written)}_{re.sub(r'[^A-Za-z0-9_]', '_', kernel.name[:48])}"
+            name = f"k{len(written)}_{re.sub(r'[^A-Za-z0-9_]', '_', kernel.name[:48])}"
             parts = _parts(kernel.body) if context.target.threads else [kernel.body]
             written[key] = [
                 _function(f"{name}_part{k}" if len(parts) > 1 else name, kernel, part, context)

@@ -37,6 +37,7 @@ _INLINE = """\
 #define UOP_INLINE static inline
 #endif"""
 _VECTORS = """\
+#pragma GCC diagnostic ignored "-Wunused-function" /* some helpers serve only some compilers */
 #pragma GCC diagnostic ignored "-Wpsabi" /* no vector is passed out of this file */"""
 
 

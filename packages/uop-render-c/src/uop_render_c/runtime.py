@@ -11,12 +11,13 @@ arena with it, and gives it back when it is finished.
 from __future__ import annotations
 
 import _ctypes
+import contextlib
 import ctypes
 import functools
 import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ MOST_THREADS = 256  # as in pool.c
 LARGE_ARENA_BYTES = 64 << 20
 WASTEFUL_RUNS = 256
 
-_NO_MEMORY = -2
+_NO_MEMORY, _UNFIT_BUFFER = -2, -3  # as in abi.h and launch.c
 _dtype_of = operator.attrgetter("dtype")
 
 
@@ -84,6 +85,23 @@ def _launcher() -> tuple[Any, Any]:
     return signature(_address(cache.library([source]).uop_launch)), python
 
 
+@contextlib.contextmanager
+def _preparing_launcher() -> Iterator[None]:
+    """On an empty cache, the pool compiles alongside the first plan rather than after it."""
+
+    def prepare() -> None:
+        with contextlib.suppress(Exception):  # the call that needs it meets the error again
+            _launcher()
+
+    helper = threading.Thread(target=prepare, daemon=True)
+    if not _launcher.cache_info().currsize:
+        with contextlib.suppress(RuntimeError):  # no thread can be had
+            helper.start()
+    yield
+    if helper.ident:
+        helper.join()
+
+
 class _LoadedProgram:
     """A plan's library, which stays loaded for as long as this object lives."""
 
@@ -123,13 +141,12 @@ class _LoadedProgram:
         else:
             stop = self._kernels
         arena = self._paused.arena or _shared_arena(self._bytes)
+        result = _UNFIT_BUFFER
         try:
-            fits = tuple(map(_dtype_of, arrays)) == self._dtypes
-            result: int = (
-                self._launch(self._program, arrays, arena.address, start, stop) if fits else -3
-            )
+            if tuple(map(_dtype_of, arrays)) == self._dtypes:
+                result = self._launch(self._program, arrays, arena.address, start, stop)
         except (AttributeError, BufferError, TypeError, ValueError):
-            result = -3
+            pass  # not an array, or not a contiguous one
         if result < -1:
             raise MemoryError("out of memory") if result == _NO_MEMORY else self._misfit(arrays)
         if stop < self._kernels:
@@ -165,4 +182,6 @@ class _LoadedProgram:
 def load(plan: Plan, source: str, context: Context, /) -> Program:
     """Compile `source`, or find it in the cache, and make it ready to run on `context.threads`."""
     threads = min(max(context.threads, 1), MOST_THREADS)
-    return _LoadedProgram(plan, cache.library(source.split(CUT)), threads)
+    with _preparing_launcher():
+        library = cache.library(source.split(CUT))
+    return _LoadedProgram(plan, library, threads)

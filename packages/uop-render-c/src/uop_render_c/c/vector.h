@@ -17,9 +17,9 @@ typedef T unaligned_TxN __attribute__((vector_size(N * sizeof(T)), aligned(1), m
 
 /* base + offset, which need not lie inside the array. The compiler forgets how it was made. */
 UOP_INLINE const T *pin_T(const T *base, int64_t offset) {
-  uintptr_t address = (uintptr_t)base + (uintptr_t)offset * sizeof(T);
-  __asm__("" : "+r"(address));
-  return (const T *)address;
+  const T *row = (const T *)((uintptr_t)base + (uintptr_t)offset * sizeof(T));
+  __asm__("" : "+r"(row));
+  return row;
 }
 
 UOP_INLINE TxN splat_TxN(T x) { return (TxN){EACH(x)}; }
