@@ -109,10 +109,11 @@ def test_a_process_killed_while_compiling_leaves_no_entry(wrap, folder, tmp_path
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
     stall.unlink()
-    (litter,) = folder.iterdir()
-    os.utime(litter, (0, 0))
+    assert not cache.entries(folder)
+    for litter in folder.iterdir():
+        os.utime(litter, (0, 0))
     assert python(RUN_A_PLAN).wait() == 0
-    assert not litter.exists()
+    assert not list(folder.glob("build-*"))
 
 
 @pytest.mark.parametrize("damage", ["truncated", "empty", "flipped", "foreign"])

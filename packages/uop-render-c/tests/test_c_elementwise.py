@@ -57,7 +57,16 @@ def cases():
             yield f"one_shifted_{dtype}", shifted_one, (a,)
     pair = np.repeat(edges(dtypes.f64), 16), np.tile(edges(dtypes.u8), 16)
     yield "masks", lambda p, q: (p.lt(1.0) ^ q.lt(9) ^ True).where(q.cast(dtypes.f32), 2.0), pair
+    singles = np.tile(edges(dtypes.f32), 16)
+    yield "one_wide_mask_four_times", masked_often, (pair[0], singles)
     yield "wide_choice", lambda p: p.lt(1.0).where(wide(10**6), 3) * 10**6, pair[:1]
+
+
+def masked_often(x, y):
+    def masked(value):
+        return x.like(0.0).lt(x).where(x.like(0.0), value)
+
+    return masked(masked(x * x) * masked(y.cast(dtypes.f64)) * masked(x))
 
 
 def wide(value):

@@ -11,7 +11,7 @@ from test_c_elementwise import edges, table
 from test_c_fast_math import REFERENCES, ulps
 from test_c_loops import add_strides, add_transposes
 
-from uop_ir import Op, dtypes
+from uop_ir import Context, Op, Target, dtypes
 from uop_render_c import render
 
 pytestmark = pytest.mark.slow
@@ -31,11 +31,15 @@ int main(void) {
 """
 
 
+def machine(vector_bytes, numerics):
+    return Context(numerics, target=Target(vector_bytes, 32, threads=True, ops=render.ops))
+
+
 def on_arm(folder, builder, numerics):
     if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
         pytest.skip("needs aarch64-linux-gnu-gcc and qemu-aarch64")
     sizes = [array.nbytes for array in builder.arrays]
-    source = render(builder.plan, context(numerics)) + MAIN % ", ".join(map(str, sizes))
+    source = render(builder.plan, machine(16, numerics)) + MAIN % ", ".join(map(str, sizes))
     (folder / "a.c").write_text(source)
     subprocess.run(f"aarch64-linux-gnu-gcc {FLAGS} -static a.c -lm".split(), cwd=folder, check=True)
     given = b"".join(array.tobytes() for array in builder.arrays)
@@ -75,6 +79,6 @@ def test_avx512_code_compiles_to_full_width(compiler):
         pytest.skip(f"needs {compiler} for x86-64")
     command = f"{compiler} {FLAGS} -march=skylake-avx512 -mprefer-vector-width=512 -S -xc - -o -"
     for builder, wanted in ((table(16), b"vpmovzxbd"), (fast_mix(16), b"vfmadd231ps")):
-        source = render(builder.plan, context("fast")).encode()
+        source = render(builder.plan, machine(64, "fast")).encode()
         lines = subprocess.check_output(command.split(), input=source).splitlines()
         assert any(wanted in line and b"zmm" in line for line in lines)

@@ -38,6 +38,7 @@ _OPERATORS = {
     Op.SHR: Form("{} >> {}", LOOSE, UNARY, UNARY),
 }
 _DIFFERS = Form("{} != {}", LOOSE, ATOM, UNARY)
+_COMPARISONS = {_OPERATORS[Op.CMPLT]: "less", _OPERATORS[Op.CMPEQ]: "equal", _DIFFERS: "differs"}
 _LOGIC = {
     Op.AND: Form("{} && {}", LOOSE, UNARY, UNARY),
     Op.OR: Form("{} || {}", LOOSE, UNARY, UNARY),
@@ -218,6 +219,8 @@ class Arithmetic:
 
     def _compare(self, form: Form, a: Value, b: Value) -> Value:
         element = "bool" if a.lanes == 1 else "i" + a.element[1:]
+        if element == "i64":  # it may be wider than a register, which the helpers deal with
+            return self.call(_COMPARISONS[form], a, b, element=element)
         return self.code.value(form, (a, b), element, a.lanes)
 
     def _is_nonzero(self, x: Value) -> Value:

@@ -5,6 +5,7 @@ The files in `c/` hold one definition to a paragraph. Most are templates: `selec
 
     T  U  S     are the element type, and the unsigned and signed integers of its size
     xN  N       are the suffix for the lanes (nothing, for a scalar) and their number
+    xH          is the suffix for half as many
     EACH(...)   is its contents once for each lane L, with commas between
     LIBM(f)     is the C library's function f for the element type
 
@@ -30,6 +31,10 @@ _HEADERS = {
     "stdint.h": re.compile(""),
     "string.h": re.compile(r"\bmem(?:cpy|set)\("),
 }
+# GCC compares a vector wider than the machine's one lane at a time, and at times crashes on it.
+_HALVED = (
+    "less equal differs select greater lesser max min relu round floor sqrt fma canonical_bits"
+)
 _INLINE = """\
 #ifdef __GNUC__
 #define UOP_INLINE static inline __attribute__((always_inline, unused))
@@ -54,7 +59,11 @@ def prelude(code: str, context: Context) -> str:
         for name in pending[-1][2]:
             if name not in seen:
                 seen.add(name)
-                text = _expansion(name, context) if name[:6] == "exact_" else _definition(name)
+                text = (
+                    _expansion(name, context)
+                    if name.startswith("exact_")
+                    else _definition(name, context.target.vector_bytes)
+                )
                 pending.append((name, text, iter(_names(text))))
                 break
         else:
@@ -82,7 +91,7 @@ def _paragraphs(*files: str) -> dict[str, str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _definition(name: str) -> str:
+def _definition(name: str, vector_bytes: int) -> str:
     """The C that defines `name`, or nothing if it is not one of ours."""
     general = _paragraphs("scalar.h", "vector.h", "half.h", "math.h")
     stem, element, lanes = _parse(name)
@@ -91,9 +100,21 @@ def _definition(name: str) -> str:
     text = next(filter(None, found), "")
     if element:
         text = _instantiate(text, element, lanes)
+    if stem[:-1] in _HALVED.split() and lanes > 2 and lanes * int(element[1:]) > 8 * vector_bytes:
+        return _by_halves(text, f"{stem}{element}x{lanes // 2}")
     if special := _paragraphs("gcc.h").get(name):
         return f"{special}\n#else\n{text}\n#endif"
     return text
+
+
+def _by_halves(definition: str, narrower: str) -> str:
+    """A helper with the same signature as `definition`, which calls `narrower` on each half."""
+    head = re.search(r"UOP_INLINE (\w+) \w+\((.*?)\)", definition)
+    assert head is not None
+    params = [param.split() for param in head[2].split(",")]
+    halves = (", ".join(f"half_{kind}({name}, {k})" for kind, name in params) for k in (0, 1))
+    calls = ",".join(f"\n    {narrower}({args})" for args in halves)
+    return f"{head[0]} {{\n  return join_{head[1]}({calls});\n}}"
 
 
 def _parse(name: str) -> tuple[str, str, int]:
@@ -109,7 +130,8 @@ def _instantiate(text: str, element: str, lanes: int) -> str:
     types = {"T": element, "U": "u" + element[1:], "S": "i" + element[1:]}
     text = re.sub(r"\{EACH\((.*)\)\}", each, text)
     text = re.sub(r"LIBM\((\w+)\)", r"\1f" if element == "f32" else r"\1", text)
-    text = re.sub(r"(?<![A-Za-z0-9])[TUS](?=xN\b|\b)", lambda found: types[found[0]], text)
+    text = re.sub(r"(?<![A-Za-z0-9])[TUS](?=x[NH]\b|\b)", lambda found: types[found[0]], text)
+    text = re.sub(r"xH\b", f"x{lanes // 2}", text)
     return re.sub(r"\bN\b", str(lanes), re.sub(r"xN\b", f"x{lanes}" * (lanes > 1), text))
 
 

@@ -1,4 +1,4 @@
-/* Helpers on vectors, for any machine. library.py explains T, U, S, xN and EACH.
+/* Helpers on vectors, for any machine. library.py explains T, U, S, xN, xH and EACH.
    A mask has -1 or 0 in each lane, as a comparison of vectors gives. */
 
 typedef T TxN __attribute__((vector_size(N * sizeof(T))));
@@ -32,6 +32,20 @@ UOP_INLINE int all_TxN(TxN mask) {
   T all = -1;
   for (int k = 0; k < N; k++) all &= mask[k];
   return all != 0;
+}
+
+UOP_INLINE SxN less_TxN(TxN a, TxN b) { return a < b; }
+
+UOP_INLINE SxN equal_TxN(TxN a, TxN b) { return a == b; }
+
+UOP_INLINE SxN differs_TxN(TxN a, TxN b) { return a != b; }
+
+UOP_INLINE TxH half_TxN(TxN x, int which) {
+  return (union { TxN whole; TxH halves[2]; }){x}.halves[which];
+}
+
+UOP_INLINE TxN join_TxN(TxH low, TxH high) {
+  return (union { TxH halves[2]; TxN whole; }){{low, high}}.whole;
 }
 
 UOP_INLINE TxN greater_TxN(TxN a, TxN b) { return select_TxN(a > b, a, b); }
