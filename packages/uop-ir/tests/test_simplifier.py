@@ -58,6 +58,7 @@ BECOMES = [
     (c(3.0).apply(Op.EXP2), c(8.0)),
     (UOp.const(2**62 + 2**38 + 1, dtypes.i64).cast(f32), c(float(2**62 + 2**39))),
     ((x + 1) + 2, x + 3),
+    (f.maximum(0.0).apply(Op.CMPEQ, 0.0).where(c(0.0), f), f.maximum(0.0)),
     ((x + 1) + (y + 2) - x, y + 3),
     (x * 2 + y + x * 3 - y, x * 5),
     (x * 3 + y * 3, (x + y) * 3),

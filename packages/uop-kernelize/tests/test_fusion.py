@@ -131,3 +131,10 @@ def test_a_store_reads_its_offset_before_it_writes_over_it():
     view = a.shrink([a.at(0).load().maximum(0) % 2], (11,))
     graph = Graph((a,), (a.after(view.store(1)),))
     check_graph(graph, [np.zeros(12, np.int32)], TEXTBOOK)
+
+
+def test_a_note_gives_reasons_and_the_plain_loops():
+    (kernel,) = plan_of(softmax(data(512, 512))).kernels
+    assert "it is an output" in dict(kernel.note.reasons).values()
+    loops = [u for u in toposort(kernel.note.unscheduled().body) if u.op is Op.RANGE]
+    assert {u.arg.kind for u in loops} == {AxisKind.LOOP}

@@ -50,7 +50,8 @@ class DType:
         if self is dtypes.bf16:
             import ml_dtypes  # slow to import, and seldom needed
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return _NUMPY[self]
 
     def convert(self, value: Scalar) -> Scalar:

@@ -30,8 +30,9 @@ _LIVING: dict[tuple[Any, ...], _Entry] = {}
 
 
 def _forget(entry: Any, living: dict[tuple[Any, ...], _Entry] = _LIVING) -> None:
-    if living.get(entry.key) is entry:
-        living.pop(entry.key, None)
+    key = entry.key
+    if living.get(key) is entry:
+        living.pop(key, None)
 
 
 class UOp:

@@ -24,6 +24,7 @@ same value.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -51,13 +52,15 @@ class Note:
     """What a kernel is for. It helps people and profilers, and changes no result.
 
     `ops` names its source ops, `nodes` are the graph's nodes that it computes, and `reasons` say
-    why some of those are stored.
+    why some of those are stored. `unscheduled`, if given, makes a kernel of plain loops for the
+    same work, to be read beside this one.
     """
 
     ops: str = ""
     flops: int = 0
     nodes: tuple[UOp, ...] = ()
     reasons: tuple[tuple[UOp, str], ...] = ()
+    unscheduled: Callable[[], Kernel] | None = None
 
 
 @dataclass(frozen=True)

@@ -30,13 +30,15 @@ class Target:
     """The machine, as a renderer offers it. The defaults are scalar loops on one thread.
 
     `vector_bytes` is the size of a vector register (0 for none) and `registers` their number.
-    `ops` are those beyond the core that a kernel may hold.
+    `ops` are those beyond the core that a kernel may hold. `cores` is how many the machine has,
+    however many threads will run.
     """
 
     vector_bytes: int = 0
     registers: int = 16
     threads: bool = False
     ops: frozenset[Op] = frozenset()
+    cores: int = 2
 
 
 @dataclass(frozen=True)

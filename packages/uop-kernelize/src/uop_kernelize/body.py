@@ -86,9 +86,14 @@ def _tiles(job: Job, tiling: Tiling, first: int, count: int, loops: Loops) -> Bo
     rows, period, height = tiling
     which, tile = loops.axis(rows // period), loops.axis(count)
     scratch = {b: loops.scratch(b.dtype, b.size // rows * height) for b in job.local}
+    for block, own in scratch.items():
+        layout = loops.layouts.chosen.get(block)
+        if layout and block.size // rows % (layout.stride * layout.size) == 0:
+            loops.layouts.chosen[own] = layout
+        else:
+            loops.layouts.open.add(own)
     for block, earlier in _in_place(job).items():
         scratch[block] = scratch[earlier]
-    loops.layouts.open.update(scratch.values())
     threaded, loops.threaded = loops.threaded, False
     body: Body = []
     skipping_masks = MaskSkipper(loops, schedule_nest)

@@ -57,7 +57,7 @@ class _Task:
         self.blocking, self.loops, self.dtype = blocking, loops, nest.total.dtype
         self.span = blocking.tile_vectors * blocking.lanes
         self.any_order = may_reorder(nest, loops)
-        side, own = blocking.side, product.sides[1 - blocking.side]
+        side, own = blocking.side, product.rows(blocking.side)
         fold_axes = fold_order(nest, product.factors[1 - side], loops)
 
         self.rows = loops.box(own, blocking.height, blocking.tile_rows)
@@ -66,7 +66,9 @@ class _Task:
         batch = [axis for axis in nest.axes if axis not in own and axis is not blocking.lane]
         self.outer = [*batch, *self.rows.outer, *self.columns.outer]
         self.nest = nest.rewritten(self.rows.origin | self.columns.origin | self.depth.origin)
-        factors = resolve(product.factors, self.rows.origin | self.columns.origin | self.depth.origin)
+        factors = resolve(
+            product.factors, self.rows.origin | self.columns.origin | self.depth.origin
+        )
         self.panel_factor, self.row_factor = factors[side], factors[1 - side]
 
         (self.column,) = self.columns.inner

@@ -19,7 +19,7 @@ from uop_ir.ops import ELEMENTWISE_OPS, MOVEMENT_OPS
 from uop_kernelize.cost import op_cost
 
 # A value is cheap if it takes at most this many cycles and one full-size read.
-CHEAP, CHEAP_UNOPTIMIZED = 3, 16
+CHEAP, CHEAP_UNOPTIMIZED = 6, 16
 # C compilers take more than linear time on one huge expression.
 MAX_DEPTH = 2000
 # With this many equal slices of one value, the program is probably a written-out loop.
@@ -40,7 +40,7 @@ class Estimate(NamedTuple):
     """What it takes to compute one element of a value from stored ones."""
 
     cycles: int = 0
-    reads: int = 0  # of values as large as this one
+    reads: frozenset[UOp] = frozenset()  # of values as large as this one; two at most are kept
     constant: bool = True  # it reads no memory at all
     follows_fold: bool = False  # it can be a reduction's last step, so storing it costs nothing
 
@@ -55,7 +55,8 @@ class Site(NamedTuple):
     in_fold: bool = False
 
 
-_STORED = Estimate(reads=1, constant=False)
+def _read(node: UOp) -> Estimate:
+    return Estimate(reads=frozenset([node]), constant=False)
 
 
 def fuse(order: list[UOp], context: Context) -> dict[UOp, str]:
@@ -143,12 +144,11 @@ class _Fuser:
             return None
         if finishes:
             return _FINISHES
-        if not self._is_cheap(estimate) or (repeated and estimate.cycles > 2 * CHEAP):
+        if not self._is_cheap(estimate) or (repeated and estimate.cycles > CHEAP):
             return "it costs more to compute again than to read back"
         widens = node.op is Op.CAST and self.estimates[node.src[0]].cycles == 0
-        if not (estimate.constant or widens or node.size == 1) and any(
-            site.repeated and site.in_fold for site in sites
-        ):
+        free = estimate.constant or widens or node.size == 1
+        if self.tuned and not free and any(site.repeated and site.in_fold for site in sites):
             return "a reduction reads each of its elements many times"
         return None
 
@@ -178,7 +178,7 @@ class _Fuser:
 
     def _is_cheap(self, estimate: Estimate) -> bool:
         limit = CHEAP if self.tuned else CHEAP_UNOPTIMIZED
-        return estimate.reads <= 1 and estimate.cycles <= limit * (1 + estimate.constant)
+        return len(estimate.reads) <= 1 and estimate.cycles <= limit * (1 + estimate.constant)
 
     def _estimate(self) -> dict[UOp, Estimate]:
         users = Counter(x for node in self.order for x in set(node.src))
@@ -187,23 +187,26 @@ class _Fuser:
         def as_operand(x: UOp) -> Estimate:
             own = estimates[x]
             shared = users[x] > 1 and (own.follows_fold or not self._is_cheap(own))
-            return _STORED if shared or x in self.stored else own
+            return _read(x) if shared or x in self.stored else own
 
         for node in self.order:
             if node.op in _FOLDS:
-                estimate = _STORED._replace(follows_fold=True)
+                estimate = _read(node)._replace(follows_fold=True)
             elif node.op in (Op.CONST, Op.IOTA):
                 estimate = Estimate()
             elif not is_value(node) or node.op is Op.LOAD or node.op in _ALWAYS:
-                estimate = _STORED
+                estimate = _read(node)
             elif node.op is Op.EXPAND:
                 estimate = Estimate(constant=estimates[node.src[0]].constant)
             else:
                 parts = [as_operand(x) for x in set(node.src)]
+                reads = list({x for part in parts for x in part.reads})[:2]
+                if node.op in MOVEMENT_OPS and len(reads) == 1:
+                    reads = [node]  # the same memory, but other elements of it
                 in_line = node.op not in MOVEMENT_OPS or node.op in (Op.RESHAPE, Op.PERMUTE)
                 estimate = Estimate(
                     op_cost(node) + (node.op is Op.PAD) + sum(part.cycles for part in parts),
-                    sum(part.reads for part in parts),
+                    frozenset(reads),
                     all(part.constant for part in parts),
                     in_line and any(part.follows_fold for part in parts),
                 )

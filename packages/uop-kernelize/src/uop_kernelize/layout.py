@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from uop_ir import Op, UOp, dtypes, toposort
 from uop_ir.linear import Linear
-from uop_kernelize.nest import Nest, extent
+from uop_kernelize.nest import Nest, extent, views_in
 
 
 class Layout(NamedTuple):
@@ -78,6 +78,22 @@ class Layouts:
                 moved.add(view.src[0])
             self.open.discard(view.src[0])
         return self.apply(nest, moved)
+
+
+def wanted_layouts(nest: Nest) -> dict[UOp, Layout]:
+    """For each block that a fold reads at clamped indices, a layout that has a plain axis last.
+
+    Lanes along a clamped axis must be read one by one, and that would be paid for every term.
+    """
+    wanted = {}
+    for view in views_in(nest.term) if nest.term is not None else ():
+        terms = Linear.of(view.src[1]).terms
+        plain = [axis for axis in nest.axes if axis in terms and extent(axis) >= 4]
+        if plain and any(u.op is Op.MIN for u in toposort(terms)):
+            layout = min(Layout(terms[axis], extent(axis)) for axis in plain)
+            if layout.stride > 1 and view.src[0].size % (layout.stride * layout.size) == 0:
+                wanted[view.src[0]] = layout
+    return wanted
 
 
 _ARITHMETIC: dict[Op, Callable[[int, int], int]] = {

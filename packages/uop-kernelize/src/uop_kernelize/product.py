@@ -49,6 +49,10 @@ class Product(NamedTuple):
         sides = tuple([x for x in nest.axes if x in p and x not in q] for p, q in ((a, b), (b, a)))
         return Product(nest.term.src, sides) if all(sides) else None
 
+    def rows(self, side: int) -> list[UOp]:
+        """The row axes, in the order that their factor has them, if factor `side` is the panel."""
+        return in_memory_order(self.sides[1 - side], views_in(self.factors[1 - side]))
+
 
 class Blocking(NamedTuple):
     """A task is a block of at most `height` x `width` outputs, summed `depth` terms at a time.
@@ -103,7 +107,7 @@ class _Model:
     def __init__(self, nest: Nest, product: Product, side: int, lane: UOp, loops: Loops) -> None:
         panel, scalar = product.factors[side], product.factors[1 - side]
         self.side, self.lane, self.loops = side, lane, loops
-        self.rows = [extent(axis) for axis in product.sides[1 - side]]
+        self.rows = [extent(axis) for axis in product.rows(side)]
         self.columns, self.terms = extent(lane), volume(nest.fold_axes)
         self.batch = volume(nest.axes) // (math.prod(self.rows) * self.columns)
         self.itemsize = max(panel.dtype.itemsize, 4)
@@ -168,7 +172,7 @@ class _Model:
 
         tasks: float = self.batch * row_blocks * column_blocks
         if self.loops.threaded and task * tasks > MIN_PARALLEL_CYCLES:
-            tasks = _turns(int(tasks))
+            tasks = _turns(int(tasks), self.loops.context.target.cores)
         sizes = (self.lanes, depth, rows, vectors, most_rows, most_columns)
         return Blocking(task * tasks, self.side, self.lane, *sizes, packs_panel, packs_rows)
 
@@ -189,9 +193,10 @@ def _cut(sizes: list[int], most: int, multiple: int) -> tuple[int, int]:
     return math.prod(sizes[:cut]) * ceil_div(sizes[cut], part), part * math.prod(sizes[cut + 1 :])
 
 
-def _turns(tasks: int) -> float:
+def _turns(tasks: int, cores: int) -> float:
     """The tasks' worth of time that the cores spend, idle time included.
 
-    A plan must not depend on the number of threads, so this blends a small and a larger machine.
+    A plan must not depend on the number of threads, so this blends two of them and the whole
+    machine. Some of the last task is always waited for.
     """
-    return 0.95 * round_up(tasks, 2) + 0.05 * round_up(tasks, 8)
+    return (round_up(tasks, 2) + round_up(tasks, min(cores, 32))) / 2 + 0.15

@@ -10,8 +10,8 @@ Going across keeps each output's order of operations, so it serves exact numeric
 
 from __future__ import annotations
 
-from uop_ir import AxisKind, Op, UOp
-from uop_kernelize.cost import L1_BYTES, MIN_PARALLEL_CYCLES, ceil_div, expression_cost
+from uop_ir import AxisKind, Op, UOp, toposort
+from uop_kernelize.cost import L1_BYTES, MIN_PARALLEL_CYCLES, ceil_div, expression_cost, op_cost
 from uop_kernelize.elementwise import access_cost, in_memory_order, vectors, write_cost
 from uop_kernelize.layout import strides
 from uop_kernelize.loops import Body, Box, Loops, identity, repeat, window_start
@@ -211,4 +211,5 @@ def _outer(nest: Nest, lane: UOp) -> list[UOp]:
 
 
 def _chains(nest: Nest) -> int:
-    return CHAINS if expression_cost(nest.roots[-1:]) < CHEAP else 1
+    work = (op_cost(u) for u in toposort(nest.roots[-1:]) if u.dtype is nest.total.dtype)
+    return CHAINS if sum(work) < CHEAP else 1

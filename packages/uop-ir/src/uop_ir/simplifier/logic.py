@@ -148,6 +148,12 @@ def choose_greater(x: UOp, y: UOp) -> UOp | None:
     return x.maximum(y) if x.dtype.is_int else None
 
 
+@rule(pattern(Op.CMPEQ, X.maximum(C), 0).where(D, X))
+def choose_above_zero(x: UOp, c: Scalar, d: Scalar) -> UOp | None:
+    """where (max(x, 0) == 0) 0 x is max(x, 0), even for NaN and -0.0. It is Tensor's relu."""
+    return x.maximum(0) if all(n == 0 and math.copysign(1, n) > 0 for n in (c, d)) else None
+
+
 @rule(X.lt(Y).where(P, Q))
 def choose_by_order(node: UOp, x: UOp, y: UOp, p: UOp, q: UOp) -> UOp | None:
     """Where x < y holds, y < x does not."""
