@@ -8,13 +8,24 @@ import itertools
 import os
 import shutil
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 import uop_ir
-from uop_ir import FaultError, Graph, Op, UOp, format_uir, interpret, interpret_plan, toposort
-from uop_ir.fuzz import Feature, generate, shrink
+from uop_ir import (
+    FaultError,
+    Graph,
+    Op,
+    UOp,
+    dtypes,
+    format_uir,
+    interpret,
+    interpret_plan,
+    toposort,
+)
+from uop_ir.fuzz import Feature, Sample, generate, shrink
 
 SCALE = int(os.environ.get("UOP_FUZZ", "1"))
 SMALL = ~Feature.LARGE
@@ -78,6 +89,19 @@ def test_compiled_code_has_the_interpreters_bits(cc, opt, threads, always, count
     salt = CONFIGURATIONS.index((cc, opt, threads)) * 100 + count
     with uop_ir.options(numerics="exact", opt=opt, threads=threads):
         for_each(samples(SMALL, always), count + 1, salt, compiled_differs)
+
+
+@pytest.mark.parametrize("cc", ["gcc", "clang"])
+def test_a_padded_row_chosen_at_run_time(cc, monkeypatch):
+    """One scalar condition picks between a whole vector of memory and zeros."""
+    if not shutil.which(cc):
+        pytest.skip(f"{cc} is not installed")
+    monkeypatch.setenv("CC", cc)
+    x, row = UOp.param(0, dtypes.i32, (3, 33)), UOp.param(1, dtypes.i32)
+    y = UOp(Op.INDEX, (x.pad([(1, 0), (1, 0)]), row))
+    for k in (0, 2):
+        data = (np.arange(99, dtype=np.int32), np.array([k], np.int32), np.ones(34, np.int32))
+        assert compiled_differs(Sample(Graph.of([x, row], [y]), data)) is None
 
 
 def test_large_programs_get_vectors_tiles_and_threads():
