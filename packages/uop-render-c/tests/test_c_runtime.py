@@ -261,9 +261,10 @@ os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 import c_plans, uop_ir
 builder = c_plans.Builder()
 c_plans.matmul(builder, 100, 64, 30)
-before = len(os.listdir("/proc/self/task"))
-builder.run(c_plans.context(threads=uop_ir.settings().context("exact").threads))
-print(len(os.listdir("/proc/self/task")) - before)
+program = builder.program(c_plans.context(threads=uop_ir.settings().context("exact").threads))
+before = set(os.listdir("/proc/self/task"))
+program.run(builder.arrays)
+print(len(set(os.listdir("/proc/self/task")) - before))
 """
     env = {key: value for key, value in os.environ.items() if key != "UOP_THREADS"}
     command = [sys.executable, "-c", script]

@@ -7,6 +7,7 @@ a list of calls.
 
 from __future__ import annotations
 
+import os
 import textwrap
 from collections.abc import Iterable, Sequence
 
@@ -36,7 +37,7 @@ class _Renderer:
     def target(self, context: Context) -> Target:
         if context.portable:
             return Target(ops=self.ops)
-        return Target(*cpu.vector_unit(), threads=True, ops=self.ops)
+        return Target(*cpu.vector_unit(), threads=True, ops=self.ops, cores=os.cpu_count() or 1)
 
     def __call__(self, plan: Plan, context: Context, /) -> str:
         calls = calls_of(plan, context)

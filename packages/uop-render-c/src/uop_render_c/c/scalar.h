@@ -68,7 +68,9 @@ static inline f64 as_float_i64(i64 bits) { return from_bits_f64((u64)bits); }
 
 static inline i32 canonical_bits_f32(f32 x) { return x != x ? 0x7fc00000 : (i32)bits_f32(x); }
 
-static inline i64 canonical_bits_f64(f64 x) { return x != x ? (i64)0x7ff8 << 48 : (i64)bits_f64(x); }
+static inline i64 canonical_bits_f64(f64 x) {
+  return x != x ? 0x7ff8000000000000 : (i64)bits_f64(x);
+}
 
 /* These let one template serve scalars and vectors. */
 
