@@ -115,6 +115,20 @@ def scattered(x, index, src):
     return x
 
 
+def overwritten(x, keys, index, src):
+    x = x.copy()
+    np.put_along_axis(x, keys.argsort(1)[:, :7], src, 1)
+    np.put_along_axis(x[:, :5], index, 9.0, 0)
+    return x
+
+
+def conv_transposed(x, w):
+    """At stride 2, padding 1 and output padding 1: a convolution of `x` with zeros put between."""
+    spread = np.zeros((*x.shape[:2], 2 * x.shape[2] - 1, 2 * x.shape[3] - 1))
+    spread[:, :, ::2, ::2] = x
+    return conv(spread, w.swapaxes(0, 1)[:, :, ::-1, ::-1], pad=[(1, 2)] * 2)
+
+
 def smoothed(x, y, w):
     spread = (-np.log(softmax(x)) * w).sum() / x.shape[-1]
     return (0.8 * (surprise(x, y) * w[y]).sum() + 0.2 * spread) / w[y].sum()
@@ -209,6 +223,8 @@ MOVEMENT = {
     "reshape": Case(lambda x: x.reshape(7, -1), lambda x: x.reshape(7, 15), [CUBE]),
     "view": Case(lambda x: x.contiguous().view(-1).clone(), np.ravel, [CUBE]),
     "flatten": Case(lambda x: x.flatten(0, 1), lambda x: x.reshape(15, 7), [CUBE]),
+    "unflatten": Case(lambda x: x.unflatten(1, (-1, 3)), lambda x: x.reshape(2, 5, 3),
+                      [real(2, 15)]),
     "squeeze": Case(lambda x: x.unsqueeze(-1).unsqueeze(1).squeeze(3), lambda x: x[:, None], [X]),
     "permute": Case(lambda x: x.permute(2, 0, -2), lambda x: x.transpose(2, 0, 1), [CUBE]),
     "transpose": Case(lambda x: x.transpose(0, 2), lambda x: x.swapaxes(0, 2), [CUBE]),
@@ -267,6 +283,8 @@ INDEXING = {
     "scatter_add": Case(lambda x, i, s: x.scatter_add(1, i, s), scattered,
                         [real(3, 5), whole(2, 11, low=0, high=5), X],
                         lambda t, x, i, s: x.scatter_add(1, i, s[:2, :11])),
+    "scatter": Case(lambda x, i, j, s: x.scatter(1, i.argsort(1)[:, :7], s).scatter(0, j, 9.0),
+                    overwritten, [X, real(3, 19), whole(2, 5, low=0, high=3), real(3, 7)]),
     "index_select": Case(lambda x, i: x.index_select(1, i), lambda x, i: x[:, i], [CUBE, COUNTS]),
     "embedding": Case(lambda w, i: w.embedding(i), lambda w, i: w[i],
                       [X, whole(2, 5, low=0, high=3)], lambda t, w, i: fn(t).embedding(i, w)),
@@ -349,6 +367,13 @@ WINDOWS = {
                    lambda x, w: conv(x[None, :, None], w[:, :, None], pad=[(0, 0), (2, 2)])
                    .squeeze(),
                    [X, real(2, 3, 5)], lambda t, x, w: fn(t).conv1d(x, w, padding="same")),
+    "conv_transpose2d": Case(
+        lambda x, w: x.conv_transpose2d(w, stride=2, padding=1, output_padding=1), conv_transposed,
+        [real(2, 3, 3, 5), real(3, 2, 3, 3)],
+        lambda t, x, w: fn(t).conv_transpose2d(x, w, None, 2, 1, 1)),
+    "adaptive_avg_pool2d": Case(lambda x: x.adaptive_avg_pool2d((2, 3)),
+                                lambda x: pool(x, np.mean, (4, 3), (3, 3)), [IMAGE],
+                                lambda t, x: fn(t).adaptive_avg_pool2d(x, (2, 3))),
     "max_pool2d": Case(lambda x: x.max_pool2d(), lambda x: pool(x, np.max, (2, 2), (2, 2)), [IMAGE],
                        lambda t, x: fn(t).max_pool2d(x, 2)),
     "max_pool2d overlap": Case(lambda x: x.max_pool2d(3, 2, 1),
@@ -433,6 +458,8 @@ CREATION = {
                    lambda t: t.arange(19) * t.arange(40, 3, -2)),
     "arange real": Case(lambda: Tensor.arange(0, 1, 0.3), lambda: np.arange(0, 1, 0.3), [],
                         lambda t: t.arange(0, 1, 0.3)),
+    "linspace": Case(lambda: Tensor.linspace(-1, 2, 7), lambda: np.linspace(-1, 2, 7), [],
+                     lambda t: t.linspace(-1, 2, 7)),
     "eye": Case(lambda: Tensor.eye(3, 5), lambda: np.eye(3, 5), [], lambda t: t.eye(3, 5)),
 }
 # fmt: on

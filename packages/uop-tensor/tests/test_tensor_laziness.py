@@ -182,6 +182,29 @@ def test_a_running_total_is_computed_from_time_to_time():
     same(total, [5000])
 
 
+@pytest.mark.parametrize("stepping", [False, True])
+def test_a_metric_that_is_added_up_lazily_keeps_a_small_graph(stepping):
+    w, total = param(np.ones(5000, np.float32)), 0
+    opt, fixed = SGD([w], lr=0.0), ones(5000)
+    for n in range(60):
+        with compiles() as built:
+            scores = w * (fixed if stepping else Tensor(np.ones(5000, np.float32)))
+            total = total + (scores > 0).sum()
+            if stepping:
+                opt.zero_grad()
+                scores.sum().backward()
+                opt.step()
+        assert n < 30 or not built
+    assert len(plan(total).buffers) < 40 and total.item() == 60 * 5000
+
+
+def test_the_loss_is_computed_with_the_step_even_if_not_passed_to_it():
+    w = param([3.0])
+    loss = w.square().sum().backward()
+    SGD([w]).step()
+    assert not plan(loss).kernels and loss.item() == 9
+
+
 def test_an_allocation_that_cannot_be_met():
     x = Tensor([1.0])
     for size in (2**50, 2**61):

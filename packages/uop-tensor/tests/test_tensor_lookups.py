@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from pytest import raises
-from tensor_checks import close, grad, grid, inf, ones, param, same
+from tensor_checks import close, grad, grid, inf, nan, ones, param, same
 
 from uop_tensor import Tensor
 from uop_tensor.nn import AdamW, Embedding
@@ -129,3 +129,7 @@ def test_ignored_labels_count_for_nothing():
 
 def test_byte_labels_with_many_classes():
     close(Tensor.zeros(1, 300).cross_entropy(Tensor(np.array([255], np.uint8))), math.log(300))
+
+
+def test_of_several_writes_to_one_place_the_last_counts():
+    same(Tensor([1.0, 2.0]).scatter(0, Tensor([0, 0, 0]), Tensor([nan, 5.0, 4.0])), [4, 2])

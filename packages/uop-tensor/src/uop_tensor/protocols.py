@@ -18,7 +18,7 @@ from uop_tensor.ops.create import adopt
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
 
-_OPERANDS = (Handle, int, float, np.generic, np.ndarray, list, tuple)
+_OPERANDS: tuple[Any, ...] = (Handle, int, float, np.generic, np.ndarray, list, tuple)
 
 
 def numpy(x: Tensor) -> NDArray[Any]:

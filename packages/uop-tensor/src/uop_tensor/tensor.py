@@ -32,6 +32,7 @@ from uop_tensor.ops import (
     create,
     indexing,
     layers,
+    lookups,
     losses,
     movement,
     products,
@@ -262,13 +263,15 @@ class Tensor(Handle, metaclass=_ClassSettings):
     roll, shrink, pad, split = movement.roll, movement.shrink, movement.pad, movement.split
     chunk, unbind, stack_with = movement.chunk, movement.unbind, movement.stack_with
     tril, triu, contiguous = movement.tril, movement.triu, movement.contiguous
+    unflatten = movement.unflatten
     cat = staticmethod(movement.cat)
     stack = staticmethod(movement.stack)
 
     # ---- Indexing
-    gather, scatter_add, index_select = indexing.gather, indexing.scatter_add, indexing.index_select
-    embedding, narrow, update_slice = indexing.embedding, indexing.narrow, indexing.update_slice
-    one_hot, nonzero = indexing.one_hot, indexing.nonzero
+    gather, scatter_add, index_select = lookups.gather, lookups.scatter_add, lookups.index_select
+    embedding, narrow, update_slice = lookups.embedding, lookups.narrow, lookups.update_slice
+    one_hot, nonzero = lookups.one_hot, indexing.nonzero
+    scatter = lookups.scatter
 
     # ---- Along axes
     sum, prod = reductions.sum, reductions.prod
@@ -287,6 +290,7 @@ class Tensor(Handle, metaclass=_ClassSettings):
     max_pool2d, avg_pool1d, avg_pool2d = windows.max_pool2d, windows.avg_pool1d, windows.avg_pool2d
     layer_norm, rms_norm = layers.layer_norm, layers.rms_norm
     scaled_dot_product_attention = layers.scaled_dot_product_attention
+    conv_transpose2d, adaptive_avg_pool2d = windows.conv_transpose2d, windows.adaptive_avg_pool2d
 
     # ---- Losses
     cross_entropy, nll_loss, mse_loss = losses.cross_entropy, losses.nll_loss, losses.mse_loss
@@ -303,6 +307,7 @@ class Tensor(Handle, metaclass=_ClassSettings):
     ones = staticmethod(create.ones)
     full_like, zeros_like, ones_like = create.full_like, create.zeros_like, create.ones_like
     arange = staticmethod(create.arange)
+    linspace = staticmethod(create.linspace)
     eye = staticmethod(create.eye)
     randn = staticmethod(create.randn)
     uniform = staticmethod(create.uniform)

@@ -102,7 +102,9 @@ def backward(loss: Tensor, params: Iterable[Tensor] | None, create_graph: bool) 
     if state.pending and not state.symbolic:
         # A long accumulation is thus one plan a batch, and not one plan for them all.
         catch_up((), lambda p: p.kind == "gradient")
-    state.epoch += 1
+    if not state.symbolic:
+        state.epoch += 1
+        state.loss = weakref.ref(loss._value)
     for param, grad in found:
         if (earlier := grad_of(param)) is not None:
             grad = earlier + grad if create_graph else (earlier + grad).detach()

@@ -12,7 +12,7 @@ import contextlib
 import functools
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import getitem
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -81,9 +81,10 @@ def _links(thing: Any) -> Iterator[Link]:
     if issubclass(kind, Handle):
         return
     if issubclass(kind, dict):
-        yield from _items(thing)
+        if not _is_data_set(thing.values()):
+            yield from _items(thing)
     elif issubclass(kind, list | tuple | deque):
-        if len(thing) < 1000 or type(thing[0]) not in _PLAIN:  # else it is a data set
+        if not _is_data_set(thing):
             yield from ((getitem, thing, k, x) for k, x in enumerate(list(thing)))
     elif kind is MethodType:
         yield from _attributes(thing, ("__self__", "__func__"))
@@ -107,6 +108,11 @@ def _links(thing: Any) -> Iterator[Link]:
         for base in kind.__mro__:
             slots = vars(base).get("__slots__", ())
             yield from _attributes(thing, [slots] if isinstance(slots, str) else slots)
+
+
+def _is_data_set(items: Collection[object]) -> bool:
+    """Whether a container is too long to be part of a model, and would crowd the search."""
+    return len(items) > 4096 and not isinstance(next(iter(items)), Handle)
 
 
 def _is_library(module: object) -> bool:

@@ -7,6 +7,7 @@ goes through this module, so that a `jit` trace can stand in between and learn w
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from contextlib import ContextDecorator
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -27,6 +28,8 @@ class _State(threading.local):
         self.pending: list[Pending] = []
         self.assigned: dict[int, tuple[int, int]] = {}  # a tensor's id -> (epoch, count) pending
         self.epoch = 0  # the number of calls of `backward`, which tells one step from the next
+        self.loss: Callable[[], Value | None] = lambda: None  # the latest call's, held weakly
+        self.tick = 0  # counts reads, steps and batches of data: the signs of a loop's turning
         self.draws: list[int] = []  # counters taken from the generator since the last run
 
 

@@ -64,6 +64,10 @@ def _as_data(argument: Any) -> Any:
     )
 
 
+def _hashes_by_identity(x: Any) -> bool:
+    return type(x).__hash__ is object.__hash__
+
+
 class _Call:
     """A call's arguments, taken apart: its distinct tensors, and a key for all the rest."""
 
@@ -85,7 +89,7 @@ class _Call:
             self.key.append((type(x), len(x)))
             for item in x:
                 self.add(item)
-        elif is_instance or (x is not None and type(x).__hash__ is object.__hash__):
+        elif is_instance or (x is not None and _hashes_by_identity(x)):
             self.objects.append(x)
             self.key.append(id(x))
         else:

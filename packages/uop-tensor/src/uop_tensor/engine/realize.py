@@ -46,6 +46,7 @@ def realize(values: Sequence[Value], updates: Sequence[tuple[Tensor, Value]] = (
     if state.pending:
         state.pending, state.assigned = [], {}
     state.draws.clear()
+    state.tick += 1
 
 
 def catch_up(values: Sequence[Value], due: Callable[[Pending], bool]) -> None:
@@ -62,6 +63,11 @@ def _run(
 ) -> None:
     wanted += [p.new for p in pending if (t := p.target()) is not None and t._value is p.new]
     roots = list({x: None for x in wanted if x.block is None})
+    if roots and (updates or any(p.kind == "assign" and p.epoch == state.epoch for p in pending)):
+        # The loss comes almost free with the step. Left lazy, it would hold the old weights.
+        loss, state.loss = state.loss(), lambda: None
+        if loss is not None and loss.block is None and loss not in roots:
+            roots.append(loss)
     try:
         blocks = compute(roots)
     except BaseException as error:
@@ -78,6 +84,7 @@ def _run(
 
 def _take_back(faulted: bool) -> None:
     pending, state.pending, state.assigned = state.pending, [], {}
+    state.loss = lambda: None
     random.take_back()
     assigns = [p for p in pending if p.kind == "assign"]
     undone = [p for p in pending if p.kind == "state"]

@@ -23,34 +23,43 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# A chain of this many operations is computed without being asked for, so that a running total
-# that nobody reads does not grow for ever. A forward pass of 30 transformer blocks is under it.
+# So that a running total which nobody reads does not grow for ever, a lazy chain is computed
+# without being asked for once it is this long; a forward pass of 30 transformer blocks is shorter.
 DEEPEST = 1200
+# Each link may hold a whole forward pass and the weights of its day, so a chain with no gradient
+# to keep is also computed once it has grown in this many turns of a loop.
+MOST_ROUNDS = 8
 
 _recipes: Cache[Recipe] = Cache(16384)
 _traces: Cache[tuple[Recipe, bool]] = Cache(4096)
 
 
 def record(recipe: Recipe, src: Sequence[Value]) -> Value:
-    tracked, depth = False, 0
+    tracked, depth, rounds, tick = False, 0, 0, state.tick
     for x in src:
         if x.tracked:
             tracked = True
-        if x.depth > depth:
-            depth = x.depth
-    if depth >= DEEPEST and not state.symbolic:
-        catch_up([x for x in src if x.depth > DEEPEST // 2], lambda _: False)
-        depth = max(x.depth for x in src)
+        if x.depth:
+            if x.depth > depth:
+                depth = x.depth
+            if x.rounds >= rounds:
+                rounds = x.rounds + (x.tick != tick)
     if tracked and (state.no_grad or True not in recipe.differentiable):
         tracked = False
-    return Value(recipe.types[0], recipe, tuple(src), tracked, depth + 1)
+    if (depth >= DEEPEST or (rounds >= MOST_ROUNDS and not tracked)) and not state.symbolic:
+        overdue = [x for x in src if x.depth > DEEPEST // 2 or x.rounds >= MOST_ROUNDS - 1]
+        catch_up(overdue, lambda _: False)
+        depth, rounds, tick = max(x.depth for x in src), 0, state.tick
+    value = Value(recipe.types[0], recipe, tuple(src), tracked, depth + 1)
+    value.rounds, value.tick = 0 if tracked else rounds, tick
+    return value
 
 
 def outputs_of(application: Value) -> list[Value]:
-    recipe, src, tracked = application.op, (application,), application.tracked
+    recipe, tracked = application.op, application.tracked
     assert isinstance(recipe, Recipe)
     return [
-        Value(type, k, src, tracked and recipe.differentiable[k], application.depth)
+        application.part(k, type, tracked and recipe.differentiable[k])
         for k, type in enumerate(recipe.types)
     ]
 

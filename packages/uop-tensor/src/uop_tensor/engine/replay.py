@@ -15,7 +15,7 @@ from uop_tensor.engine.captures import Routes
 from uop_tensor.engine.handle import Handle, state, wrap
 from uop_tensor.engine.memory import Block
 from uop_tensor.engine.realize import realize
-from uop_tensor.engine.run import array_of, find_step
+from uop_tensor.engine.run import Step, array_of, find_step
 from uop_tensor.engine.trace import Outsider, Trace
 from uop_tensor.engine.value import Leaf, Recipe, Value, Walk, params_for
 
@@ -32,7 +32,7 @@ class Slot(NamedTuple):
 
 def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
     """A copy of nested tuples, lists, dicts and dataclasses, with each leaf changed."""
-    kind = type(tree)
+    kind: Any = type(tree)
     if kind is Slot or isinstance(tree, Handle):
         return change(tree)
     if isinstance(tree, tuple | list):
@@ -42,7 +42,7 @@ def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
         copy = tree.copy()
         copy.update({key: map_leaves(x, change) for key, x in tree.items()})
         return copy
-    if dataclasses.is_dataclass(kind):
+    if hasattr(kind, "__dataclass_fields__"):
         copy = object.__new__(kind)
         for name in (field.name for field in dataclasses.fields(kind)):
             object.__setattr__(copy, name, map_leaves(getattr(tree, name), change))
@@ -98,6 +98,7 @@ class Replay:
                 output(value)
         self.types = [x.type for x in roots]
         self.walk = walk = Walk(list(roots))
+        self.step: Step | None
         self.step, self.operands = find_step(walk, settings) if roots else (None, [])
         # Each operand's place in the list of the outsiders' values, host data and constants.
         given = [*(x.placeholder for x in outsiders), *(value for value, _ in trace.host)]
@@ -175,6 +176,7 @@ class Replay:
             random.take_back()
             raise
         state.draws.clear()
+        state.tick += 1
         self._write(tensors, blocks)
         results = [wrap(Value(self.types[k], block=blocks[k])) for k in self.results]
         for k, (recipe, places) in self.history.items():
@@ -207,8 +209,9 @@ class Replay:
             data = [array_of(x).tobytes() for x in replay.constants if replay.step]
             inputs = replay.feed[: len(replay.walk.inputs)]
             constant = len(replay.constants) - (len(replay.feed) - len(inputs))
+            others = [x if isinstance(x, int) else id(x()) for x in replay.others]
             writes = replay.assigned, replay.grads, replay.results
-            return [graphs, inputs, data[:constant], replay.others, writes, replay.shape_of_result]
+            return [graphs, inputs, data[:constant], others, writes, replay.shape_of_result]
 
         mine, theirs = summary(self), summary(other)
         return mine[:-1] == theirs[:-1] and repr(mine[-1]) == repr(theirs[-1])

@@ -46,7 +46,7 @@ class Leaf:
     def __init__(self, owner: Tensor) -> None:
         self.owner = weakref.ref(owner)
         self.retired = False
-        self.readers: weakref.WeakSet[Value] | None = None  # realized values that keep it alive
+        self.readers: set[weakref.ref[Value]] = set()  # realized values whose history has it
 
     @property
     def is_current(self) -> bool:
@@ -54,10 +54,10 @@ class Leaf:
 
     def retire(self) -> None:
         self.retired = True
-        if self.readers:
-            for value in list(self.readers):
-                if not any(leaf.is_current for leaf in value.reaches):
-                    value.forget_history()
+        for reader in list(self.readers):
+            if (value := reader()) and not any(leaf.is_current for leaf in value.reaches):
+                value.forget_history()
+        self.readers.clear()
 
 
 class Value:
@@ -71,11 +71,14 @@ class Value:
 
     A `tracked` value is a parameter's, with a `leaf`, or was computed from one outside `no_grad`.
     It keeps its `src` when realized, for as long as one of the leaves that it `reaches` is current.
+
+    `depth` is the length of the longest lazy chain that ends here, and `rounds` counts the turns of
+    the user's loop in which such a chain grew. `tick` is the turn in which this value was made.
     """
 
     __slots__ = (
         *("__weakref__", "block", "depth", "leaf", "number"),
-        *("op", "reaches", "src", "tracked", "type"),
+        *("op", "reaches", "rounds", "src", "tick", "tracked", "type"),
     )
 
     def __init__(
@@ -89,6 +92,7 @@ class Value:
     ) -> None:
         self.type, self.op, self.src = type, op, src
         self.tracked, self.depth, self.block = tracked, depth, block
+        self.rounds = self.tick = 0
         self.number: Scalar | None = None
         self.leaf: Leaf | None = None
         self.reaches: Sequence[Leaf] = ()
@@ -97,7 +101,13 @@ class Value:
         """An equal value, through which no gradient flows."""
         if self.block is not None:
             return Value(self.type, block=self.block)
-        return Value(self.type, 0, (self,), False, self.depth + 1)
+        return self.part(0, self.type, False)
+
+    def part(self, k: int, type: Type, tracked: bool) -> Value:
+        """This value's output number `k`."""
+        part = Value(type, k, (self,), tracked, self.depth + 1)
+        part.rounds, part.tick = self.rounds, self.tick
+        return part
 
     def become_data(self) -> None:
         """Stop being a Python number."""
@@ -109,16 +119,11 @@ class Value:
         self.block, self.depth = block, 0
         if self.leaf is not None or not self.tracked:
             self.src = ()
-        else:
-            self.keep_history(self._current_leaves())
-
-    def keep_history(self, leaves: Sequence[Leaf]) -> None:
-        self.reaches = leaves
-        for leaf in leaves:
-            if leaf.readers is None:
-                leaf.readers = weakref.WeakSet()
-            leaf.readers.add(self)
-        if not leaves:
+            return
+        self.reaches = self._current_leaves()
+        for leaf in self.reaches:
+            leaf.readers.add(weakref.ref(self, leaf.readers.discard))
+        if not self.reaches:
             self.forget_history()
 
     def forget_history(self) -> None:

@@ -26,6 +26,7 @@ Size = int | Sequence[int]
 # A constant of up to this many elements is stored. It is often a weight or a moment, and the first
 # step then has the same plan as the later ones. A larger one takes no memory until it is read.
 LARGEST_STORED = 1 << 26
+SMALLEST_BATCH = 4096  # elements; less than this is more likely a constant inside a model
 
 _F32 = np.dtype(np.float32)
 
@@ -35,6 +36,8 @@ def value_from(data: Any, dtype: DType | None = None) -> Value:
     array = np.asarray(data)
     if dtype is not None or array.dtype is not _F32:
         dtype = _type_for(array, dtype, typed=hasattr(data, "dtype"))
+    if array.size >= SMALLEST_BATCH:
+        state.tick += 1
     block = allocate(dtype or dtypes.f32, array.size)
     if array.dtype is block.array.dtype:
         block.array.reshape(array.shape)[...] = array
@@ -77,7 +80,7 @@ def _fits(array: NDArray[Any], dtype: DType) -> bool:
 
 def adopt(array: NDArray[Any], requires_grad: bool = False) -> Tensor:
     """A tensor on `array`'s own memory, if that is contiguous. Nobody may change it afterwards."""
-    flat = np.require(array, requirements="CA").reshape(-1)
+    flat = np.require(array, requirements=["C", "A"]).reshape(-1)
     tensor = wrap(Value((dtypes.from_numpy(array.dtype), array.shape), block=Block(flat)))
     return _marked(tensor, requires_grad)
 
@@ -101,7 +104,7 @@ def value_from_graph(graph: UOp) -> Value:
 def _leaf_value(leaf: UOp) -> Value:
     if leaf.op is Op.PARAM:
         return record(interned([], [leaf]), [])
-    block = Block(np.require(leaf.arg.data, requirements="CA").reshape(-1))
+    block = Block(np.require(leaf.arg.data, requirements=["C", "A"]).reshape(-1))
     block.node = leaf
     return Value((leaf.dtype, leaf.shape), block=block)
 
@@ -196,6 +199,12 @@ def arange(
 
 def _arange(start: UOp, step: UOp, shape: Shape) -> UOp:
     return positions(shape, 0).cast(start.dtype) * step.expand(shape) + start.expand(shape)
+
+
+def linspace(start: float, end: float, steps: int, *, dtype: DType = dtypes.f32) -> Tensor:
+    """`steps` evenly spaced numbers from `start` to `end`, both included."""
+    share = arange(steps, dtype=dtypes.f64) / max(steps - 1, 1)
+    return ((1 - share) * start + share * end).cast(dtype)
 
 
 def eye(n: int, m: int | None = None, *, dtype: DType = dtypes.f32) -> Tensor:

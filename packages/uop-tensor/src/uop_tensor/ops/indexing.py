@@ -1,4 +1,4 @@
-"""`x[...]`, and the other operations that read or write at positions given by data.
+"""`x[...]`: a window, then strides, then a lookup for the indices that are tensors.
 
 All lookups become one GATHER on a linear index, and so all their gradients one SCATTER_ADD: the
 cost is that of the rows touched. Each index is guarded on its own axis, before it is combined.
@@ -16,22 +16,16 @@ import numpy as np
 from uop_ir import Hazard, Op, UOp, dtypes
 from uop_tensor.engine.handle import Handle, state, value_of, wrap
 from uop_tensor.engine.realize import read
-from uop_tensor.engine.record import apply, number
+from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Shape, Walk
 from uop_tensor.errors import JitError
-from uop_tensor.ops.arithmetic import convert
 from uop_tensor.ops.create import value_from
 from uop_tensor.ops.movement import window
 from uop_tensor.ops.rules import (
-    axis_of,
     broadcast_shape,
-    either,
     equal,
-    move_axis,
-    positions,
     replaced,
     stretch,
-    working,
 )
 
 if TYPE_CHECKING:
@@ -49,11 +43,7 @@ def within(index: UOp, low: int, high: int, message: str, also: int | None = Non
     return UOp(Op.GUARD, (index, fits), Hazard("index", message))
 
 
-def _on_axis(name: str, index: UOp, n: int) -> UOp:
-    return within(index, 0, n, f"{name}: an index is outside [0, {n})")
-
-
-def _linear(indices: Sequence[UOp], sizes: Shape) -> UOp:
+def linear_index(indices: Sequence[UOp], sizes: Shape) -> UOp:
     """The row-major position of an element, from its indices."""
     if len(indices) == 1:
         return indices[0]
@@ -180,7 +170,7 @@ def _look_up(x: UOp, *rest: Any) -> UOp:
         wrapped.append(stretch(index.lt(0).where(index + n, index), shape))
     others = [k for k in range(len(x.shape)) if k not in axes]
     table = x.permute([*axes, *others]).reshape((math.prod(sizes), *(x.shape[k] for k in others)))
-    found = UOp(Op.GATHER, (table, _linear(wrapped, sizes)))
+    found = UOp(Op.GATHER, (table, linear_index(wrapped, sizes)))
     # The new axes take the place of the old where those are neighbours, and otherwise come first.
     solid = [k for k, index in zip(axes, indices, strict=True) if index.shape] or [0]
     between = any(solid[0] < k < solid[-1] for k in others)
@@ -192,136 +182,3 @@ def _look_up(x: UOp, *rest: Any) -> UOp:
 def nonzero(x: Tensor) -> Tensor:
     """The indices of the nonzero elements, a row each. It reads `x`."""
     return wrap(value_from(np.argwhere(_host_mask(x.ne(0))), dtypes.i64))
-
-
-def embedding(weight: Tensor, ids: Tensor) -> Tensor:
-    """The rows of `weight` at `ids`. Unlike `weight[ids]`, a negative id is an error."""
-    return apply(_select, (weight, ids), 0, "embedding")
-
-
-def index_select(x: Tensor, axis: int, index: Tensor) -> Tensor:
-    """The slices of `x` along `axis` at the positions in the vector `index`."""
-    if index.ndim > 1:
-        raise ValueError(f"index_select: the index must be a vector, not {index.shape}")
-    return apply(_select, (x, index.flatten()), axis, "index_select")
-
-
-def _select(x: UOp, index: UOp, axis: int, name: str) -> UOp:
-    if not x.shape:
-        raise ValueError(f"{name}: a scalar has no rows")
-    k = axis_of(axis, len(x.shape))
-    found = UOp(Op.GATHER, (move_axis(x, k, 0), _on_axis(name, index, x.shape[k])))
-    return move_axis(found, 0, k) if k else found
-
-
-def _elements(name: str, shape: Shape, axis: int, index: UOp) -> UOp:
-    """Linear positions in `shape`: those of `index`'s own elements, but `index` along `axis`."""
-    k = axis_of(axis, len(shape))
-    larger = any(j != k and m > n for j, (m, n) in enumerate(zip(index.shape, shape, strict=False)))
-    if len(index.shape) != len(shape) or larger:
-        raise ValueError(f"{name}: index {index.shape} does not fit in {shape}, off axis {axis}")
-    places = [positions(index.shape, j) for j in range(len(shape))] or [index]
-    places[k] = _on_axis(name, index, shape[k] if shape else 1)
-    return _linear(places, shape)
-
-
-def gather(
-    x: Tensor,
-    axis: int = 0,
-    idx: Tensor | None = None,
-    *,
-    dim: int | None = None,
-    index: Tensor | None = None,
-) -> Tensor:
-    """For axis 1: result[i, j] = x[i, idx[i, j]]."""
-    chosen: Any = idx if index is None else index
-    return apply(gathered, (x, chosen), either(axis, dim))
-
-
-def gathered(x: UOp, index: UOp, axis: int) -> UOp:
-    return UOp(Op.GATHER, (x.reshape((x.size,)), _elements("gather", x.shape, axis, index)))
-
-
-def scatter_add(
-    x: Tensor,
-    axis: int = 0,
-    index: Tensor | None = None,
-    src: Tensor | None = None,
-    *,
-    dim: int | None = None,
-) -> Tensor:
-    """For axis 1: a copy of `x`, with src[i, j] added at [i, index[i, j]]."""
-    operands: Any = (x, index, src)
-    return apply(_scatter_add, operands, either(axis, dim))
-
-
-def _scatter_add(x: UOp, index: UOp, src: UOp, axis: int) -> UOp:
-    if len(src.shape) != len(index.shape) or any(map(operator.gt, index.shape, src.shape)):
-        raise ValueError(f"scatter_add: index {index.shape} does not fit in src {src.shape}")
-    if src.dtype.kind != x.dtype.kind:
-        raise TypeError(f"scatter_add: cannot add {src.dtype} into {x.dtype}")
-    src = src if src.shape == index.shape else src.shrink([0] * len(src.shape), index.shape)
-    flat, places = working(x).reshape((x.size,)), _elements("scatter_add", x.shape, axis, index)
-    return UOp(Op.SCATTER_ADD, (flat, places, src.cast(flat.dtype))).reshape(x.shape).cast(x.dtype)
-
-
-def one_hot(x: Tensor, n: int) -> Tensor:
-    """A new last axis of size `n`: 1.0 at each label and 0.0 elsewhere."""
-    return apply(_one_hot, (x,), operator.index(n))
-
-
-def _one_hot(x: UOp, n: int) -> UOp:
-    if n < 0:
-        raise ValueError(f"one_hot: the number of classes cannot be {n}")
-    return is_label(_on_axis("one_hot", x, n), n).cast(dtypes.f32)
-
-
-def is_label(labels: UOp, n: int) -> UOp:
-    shape = (*labels.shape, n)
-    spread = labels.reshape((*labels.shape, 1)).expand(shape)
-    return equal(spread, positions(shape, len(shape) - 1, labels.dtype))
-
-
-def _offset(name: str, start: int | Tensor, length: int, n: int) -> Tensor:
-    if not 0 <= length <= n:
-        raise ValueError(f"{name}: {length} elements do not fit in an axis of size {n}")
-    if isinstance(start, Handle):
-        return apply(_checked_offset, (start,), name, length, n)
-    if not -n <= (first := operator.index(start)) <= n or first + n * (first < 0) + length > n:
-        raise IndexError(f"{name}: {length} elements from {start} leave an axis of size {n}")
-    return number(first + n * (first < 0), dtypes.i32 if n < 2**31 else dtypes.i64)
-
-
-def _checked_offset(start: UOp, name: str, length: int, n: int) -> UOp:
-    if start.size != 1:
-        raise ValueError(f"{name}: the offset must be one number, not {start.shape}")
-    message = f"{name}: {length} elements from the offset leave an axis of size {n}"
-    return within(start.reshape(()), 0, n - length + 1, message)
-
-
-def narrow(x: Tensor, axis: int, start: int | Tensor, length: int) -> Tensor:
-    """`length` elements along `axis`, from a `start` that may be a tensor."""
-    k, length = axis_of(axis, x.ndim), operator.index(length)
-    return apply(_narrow, (x, _offset("narrow", start, length, x.shape[k])), k, length)
-
-
-def _narrow(x: UOp, start: UOp, axis: int, length: int) -> UOp:
-    offsets = [start if k == axis else 0 for k in range(len(x.shape))]
-    return x.shrink(offsets, replaced(x.shape, axis, length))
-
-
-def update_slice(
-    x: Tensor, patch: Tensor, offset: int | Tensor, axis: int = 0, *, dim: int | None = None
-) -> Tensor:
-    """A copy of `x` with `patch` written along `axis`, at an `offset` that may be a tensor."""
-    k = axis_of(either(axis, dim), x.ndim)
-    if not x.ndim or patch.ndim != x.ndim or replaced(patch.shape, k) != replaced(x.shape, k):
-        raise ValueError(f"update_slice: {patch.shape} and {x.shape} differ off axis {k}")
-    return apply(
-        _update, (x, patch, _offset("update_slice", offset, patch.shape[k], x.shape[k])), k
-    )
-
-
-def _update(x: UOp, patch: UOp, start: UOp, axis: int) -> UOp:
-    offsets = [start if k == axis else UOp.const(0, dtypes.i32) for k in range(len(x.shape))]
-    return UOp(Op.UPDATE, (x, convert(patch, x.dtype), *offsets))

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from uop_ir import Hazard, Op, UOp
 from uop_tensor.engine.record import apply
-from uop_tensor.ops.indexing import is_label, within
+from uop_tensor.ops.indexing import within
+from uop_tensor.ops.lookups import is_label
 from uop_tensor.ops.reductions import log_softmaxed
 from uop_tensor.ops.rules import (
     broadcast_shape,

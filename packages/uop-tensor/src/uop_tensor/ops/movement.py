@@ -61,6 +61,11 @@ def _flatten(x: UOp, start: int, end: int) -> UOp:
     return x.reshape((*x.shape[:first], math.prod(x.shape[first:last]), *x.shape[last:]))
 
 
+def unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Split axis `dim` into several. One size may be -1."""
+    return reshape(x, replaced(x.shape, axis_of(dim, x.ndim), *sizes))
+
+
 def unsqueeze(x: Tensor, axis: int = 0, *, dim: int | None = None) -> Tensor:
     """Insert an axis of size 1."""
     k = axis_of(either(axis, dim), x.ndim + 1)

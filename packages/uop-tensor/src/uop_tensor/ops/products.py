@@ -75,8 +75,8 @@ def product(a: UOp, b: UOp) -> UOp:
         left, right = a.reshape((math.prod(a.shape[:-1]), k, 1)), (1, k, math.prod(columns))
         return contract(what, left, b.reshape(right), [1]).reshape(a.shape[:-1] + columns)
     batch = broadcast_shape(what, a.shape[:-2], b.shape[:-2])
-    left, right = a.reshape((*a.shape, 1)), (*b.shape[:-2], 1, *b.shape[-2:])
-    y = contract(what, left, b.reshape(right), [len(batch) + 1])
+    left, matrices = a.reshape((*a.shape, 1)), b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
+    y = contract(what, left, matrices, [len(batch) + 1])
     return y.reshape(batch + a.shape[-2:-1] + columns)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from uop_ir import DType, Op, UOp, dtypes
 from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Shape, detached
-from uop_tensor.ops.indexing import gathered
+from uop_tensor.ops.lookups import gathered
 from uop_tensor.ops.rules import (
     Axes,
     axes_of,

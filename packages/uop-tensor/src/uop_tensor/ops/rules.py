@@ -9,6 +9,7 @@ from typing import Any
 from numpy.exceptions import AxisError
 
 from uop_ir import DType, Op, UOp, dtypes
+from uop_tensor.engine.handle import Handle
 from uop_tensor.engine.value import Shape, Type
 
 Axes = int | Sequence[int] | None
@@ -79,6 +80,8 @@ def broadcast(name: str, *xs: UOp) -> list[UOp]:
 def either(axis: Any, dim: Any) -> Any:
     """The axis or axes, under our name or PyTorch's, as something hashable."""
     chosen = axis if dim is None else dim
+    if isinstance(chosen, Handle):
+        raise TypeError("an axis is an int. For two tensors, use maximum or minimum")
     return chosen if chosen is None or type(chosen) is int else whole(chosen)
 
 

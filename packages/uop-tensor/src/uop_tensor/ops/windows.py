@@ -11,7 +11,7 @@ from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Shape
 from uop_tensor.ops.movement import Pairs, padded
 from uop_tensor.ops.products import contract, widened
-from uop_tensor.ops.rules import fold, real, real_type, whole, working
+from uop_tensor.ops.rules import either, fold, real, real_type, replaced, stretch, whole, working
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
@@ -96,12 +96,50 @@ def _convolution(*rest: Any) -> UOp:
     kernels = w.reshape((*lead[len(batch) :], c_out // groups, c_group, *ones, *taps))
     rank = len(patches.shape)
     y = contract(name, patches, kernels, [len(lead) + 1, *range(rank - count, rank)])
-    y = y.reshape((*batch, c_out, *places))
+    return _biased(name, y.reshape((*batch, c_out, *places)), bias, count).cast(dtype)
+
+
+def conv_transpose2d(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    *,
+    padding: Size = 0,
+    stride: Size = 1,
+    output_padding: Size = 0,
+    dilation: Size = 1,
+) -> Tensor:
+    """The transpose of `conv2d`, on (batch, c_in, height, width) and (c_in, c_out, kh, kw)."""
+    settings = map(whole, (padding, stride, output_padding, dilation))
+    return apply(_transposed, (x, w) if b is None else (x, w, b), *settings)
+
+
+def _transposed(*rest: Any) -> UOp:
+    *operands, padding, stride, output_padding, dilation = rest
+    (x, w, *bias), dtype = widened(*operands)
+    name = "conv_transpose2d"
+    if len(x.shape) != 4 or len(w.shape) != 4 or x.shape[1] != w.shape[0] or 0 in x.shape[2:]:
+        raise ValueError(f"{name}: input {x.shape} does not fit weight {w.shape}")
+    named = (("the kernel", w.shape[2:]), ("stride", stride), ("dilation", dilation))
+    window = Window(*(_each(name, what, given, 2) for what, given in named))
+    (batch, c_in, *places), (_, c_out, *taps) = x.shape, w.shape
+    left, right = x.reshape((batch, c_in, 1, *places, 1, 1)), (c_in, c_out, 1, 1, *taps)
+    full = [(n - 1) * s + (k - 1) * d + 1 for n, k, s, d in zip(places, *window, strict=True)]
+    windows = contract(name, left, w.reshape(right), [1])
+    y = UOp(Op.FOLD, (windows,), window, shape=(batch, c_out, *full))
+    cuts = _each(name, "padding", padding, 2, 0)
+    extras = _each(name, "output_padding", output_padding, 2, 0)
+    y = padded(y, None, ((0, 0), (0, 0), *((-p, e - p) for p, e in zip(cuts, extras, strict=True))))
+    return _biased(name, y, bias, 2).cast(dtype)
+
+
+def _biased(name: str, y: UOp, bias: list[UOp], count: int) -> UOp:
+    channels = y.shape[-count - 1]
     for b in bias:
-        if b.shape != (c_out,):
-            raise ValueError(f"{name}: the bias must have shape {(c_out,)}, not {b.shape}")
-        y = y + b.reshape((*(1 for _ in batch), c_out, *ones)).expand(y.shape)
-    return y.cast(dtype)
+        if b.shape != (channels,):
+            raise ValueError(f"{name}: the bias must have shape {(channels,)}, not {b.shape}")
+        y = y + stretch(b.reshape((channels,) + (1,) * count), y.shape)
+    return y
 
 
 def _conv_padding(name: str, padding: Any, window: Window) -> Pairs:
@@ -120,11 +158,13 @@ def max_pool1d(
     stride: Size | None = None,
     padding: Size = 0,
     *,
+    kernel_size: Size | None = None,
     dilation: Size = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
     """The maximum of each window along the last axis. Ties share the gradient."""
-    return apply(_max_pool, (x,), 1, *_tidy(k, stride, padding, dilation), ceil_mode)
+    layout = _tidy(either(k, kernel_size), stride, padding, dilation)
+    return apply(_max_pool, (x,), 1, *layout, ceil_mode)
 
 
 def max_pool2d(
@@ -133,11 +173,13 @@ def max_pool2d(
     stride: Size | None = None,
     padding: Size = 0,
     *,
+    kernel_size: Size | None = None,
     dilation: Size = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
     """The maximum of each window on the last two axes. Ties share the gradient."""
-    return apply(_max_pool, (x,), 2, *_tidy(k, stride, padding, dilation), ceil_mode)
+    layout = _tidy(either(k, kernel_size), stride, padding, dilation)
+    return apply(_max_pool, (x,), 2, *layout, ceil_mode)
 
 
 def avg_pool1d(
@@ -146,11 +188,13 @@ def avg_pool1d(
     stride: Size | None = None,
     padding: Size = 0,
     *,
+    kernel_size: Size | None = None,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
     """The mean of each window along the last axis."""
-    return apply(_avg_pool, (x,), count_include_pad, 1, *_tidy(k, stride, padding, 1), ceil_mode)
+    layout = _tidy(either(k, kernel_size), stride, padding, 1)
+    return apply(_avg_pool, (x,), count_include_pad, 1, *layout, ceil_mode)
 
 
 def avg_pool2d(
@@ -159,11 +203,32 @@ def avg_pool2d(
     stride: Size | None = None,
     padding: Size = 0,
     *,
+    kernel_size: Size | None = None,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
     """The mean of each window on the last two axes."""
-    return apply(_avg_pool, (x,), count_include_pad, 2, *_tidy(k, stride, padding, 1), ceil_mode)
+    layout = _tidy(either(k, kernel_size), stride, padding, 1)
+    return apply(_avg_pool, (x,), count_include_pad, 2, *layout, ceil_mode)
+
+
+def adaptive_avg_pool2d(x: Tensor, output_size: Size) -> Tensor:
+    """The means of `output_size` windows that cover the last two axes as evenly as they can."""
+    return apply(_adaptive_pool, (x,), whole(output_size))
+
+
+def _adaptive_pool(x: UOp, output_size: Any) -> UOp:
+    if len(x.shape) < 2 or 0 in x.shape[-2:]:
+        raise ValueError(f"adaptive_avg_pool2d: {x.shape} has no height and width")
+    y, sizes = real(x), _each("adaptive_avg_pool2d", "output_size", output_size, 2)
+    for axis, count in enumerate(sizes, len(x.shape) - 2):
+        n, means = x.shape[axis], []
+        for start, stop in ((k * n // count, -(-(k + 1) * n // count)) for k in range(count)):
+            offsets = replaced((0,) * len(x.shape), axis, start)
+            part = y.shrink(offsets, replaced(y.shape, axis, stop - start))
+            means.append(fold(part, Op.ADD, [axis], True).apply(Op.FDIV, stop - start))
+        y = UOp(Op.CAT, tuple(means), axis) if count > 1 else means[0]
+    return y.cast(real_type(x.dtype))
 
 
 def _tidy(k: Size, stride: Size | None, padding: Size, dilation: Size) -> list[Any]:
