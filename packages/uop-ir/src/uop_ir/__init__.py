@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from uop_ir.compiled import Compiled, KernelTime
     from uop_ir.driver import compile, make_plan, render_plan
     from uop_ir.expander import expand, expand_math
+    from uop_ir.explainer import explain
     from uop_ir.loops import lower_loops
     from uop_ir.plan_text import format_kernel, format_plan
     from uop_ir.registry import is_swapped, stage, stage_name
@@ -63,6 +64,7 @@ __all__ = [
     "evaluate",
     "expand",
     "expand_math",
+    "explain",
     "format_kernel",
     "format_plan",
     "format_uir",
@@ -100,6 +102,7 @@ _LAZY = {
     "render_plan": "driver",
     "expand": "expander",
     "expand_math": "expander",
+    "explain": "explainer",
     "lower_loops": "loops",
     "format_kernel": "plan_text",
     "format_plan": "plan_text",

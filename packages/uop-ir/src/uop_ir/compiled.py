@@ -5,18 +5,22 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from uop_ir.config import Settings
 from uop_ir.errors import FaultError
 from uop_ir.graph import Graph
 from uop_ir.ops import Hazard
 from uop_ir.plan import Kernel, Plan
 from uop_ir.stages import Context, Program
 from uop_ir.verify import broke
+
+# Each is called before every run, on any thread, with the program and its buffers.
+OBSERVERS: list[Callable[[Compiled, Sequence[NDArray[Any]]], None]] = []
 
 
 def assert_hazard(position: int) -> Hazard:
@@ -55,6 +59,7 @@ class Compiled:
     constants: tuple[NDArray[Any], ...] = ()
     debug: int = 0
     _runtime: str = "the runtime"
+    _settings: Settings | None = None
 
     def __repr__(self) -> str:
         return f"<Compiled {len(self.plan.kernels)} kernels, {self.context.numerics}>"
@@ -66,6 +71,8 @@ class Compiled:
         among the graph's roots, as it is from the interpreter. If this was compiled with UOP_DEBUG
         at 2 or more, each kernel's time is printed.
         """
+        for observe in tuple(OBSERVERS):
+            observe(self, buffers)
         if self.debug >= 2:
             for number, timing in enumerate(self.profile(buffers)):
                 print(f"{number:4} {timing}", file=sys.stderr)

@@ -50,7 +50,9 @@ def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
     if not callable(getattr(program, "run", None)):
         raise broke(describe("runtime"), "the result has a `run` method", f"{program!r:.200}")
     runtime = describe("runtime")
-    return Compiled(graph, plan, source, program, context, hazards, constants, debug, runtime)
+    return Compiled(
+        graph, plan, source, program, context, hazards, constants, debug, runtime, settings()
+    )
 
 
 def make_plan(

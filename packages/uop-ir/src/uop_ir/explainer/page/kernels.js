@@ -1,0 +1,99 @@
+// The views that take kernels one by one: the strip, the list, and the facts on the selected one.
+
+const ROW = 36; // pixels, as in page.css
+const GUTTER = 46;
+
+const shareText = (step, seconds) =>
+  step.seconds ? `${((100 * seconds) / step.seconds).toFixed(1)}%` : "–";
+
+function drawStrip(step) {
+  replace("strip", step.kernels.map((kernel) => {
+    const share = step.seconds ? kernel.seconds / step.seconds : 1 / step.kernels.length;
+    const label = share > 0.06 ? titleOf(kernel) : share > 0.017 ? String(kernel.number) : "";
+    return html("div", { ...standsFor(kernel), "--share": `${100 * share}%` }, label);
+  }));
+  const marks = [0.25, 0.5, 0.75, 1].map((part) => timeText(part * step.seconds));
+  replace("ruler", (step.seconds ? marks : ["not timed"]).map((text) => html("span", {}, text)));
+}
+
+function matchesFilter(kernel) {
+  const text = `${titleOf(kernel)} ${kernel.ops}`.toLowerCase();
+  return byId("filter").value.toLowerCase().split(/\s+/).every((word) => text.includes(word));
+}
+
+// Returns the kernels that are listed, in the list's order.
+function drawList(step) {
+  const listed = step.kernels.filter(matchesFilter);
+  if (byId("order").value === "time") listed.sort((a, b) => b.seconds - a.seconds);
+  const slowest = largest(step.kernels.map((kernel) => kernel.seconds)) || 1;
+  const rows = listed.map((kernel) =>
+    html("button", { class: "row", ...standsFor(kernel), "data-tip": "" },
+      html("span", { class: "name" }, titleOf(kernel)),
+      html("span", { class: "time" }, timeText(kernel.seconds)),
+      html("span", { class: "ops" }, kernel.ops),
+      html("span", { class: "meter", "--share": `${(100 * kernel.seconds) / slowest}%` })));
+  const none = step.kernels.length ? "No kernel matches." : "No work was left for a kernel.";
+  replace("list", rows.length ? [drawArcs(step, listed), ...rows] : html("p", {}, none));
+  for (const segment of byId("strip").children) {
+    segment.classList.toggle("faded", !matchesFilter(step.kernels[segment.dataset.kernel]));
+  }
+  return listed;
+}
+
+// Beside the list, an arc from each kernel to those that read what it wrote.
+function drawArcs(step, listed) {
+  const y = new Map(listed.map((kernel, row) => [kernel.number, (row + 0.5) * ROW]));
+  const x = GUTTER - 8;
+  const arcs = listed.flatMap((kernel) => kernel.needs.filter((k) => y.has(k)).map((k) => {
+    const [from, to] = [y.get(k), y.get(kernel.number)].sort((a, b) => a - b);
+    const out = x - Math.min(4 + 5 * Math.log2(1 + (to - from) / ROW), x - 2);
+    const d = `M${x},${from}Q${out},${from} ${out},${from + 16}V${to - 16}Q${out},${to} ${x},${to}`;
+    const ends = { "data-from": k, "data-to": kernel.number };
+    return svg("path", { d, class: "arc", ...ends, "--hue": hueOf(step.kernels[k]) });
+  }));
+  const dots = listed.map((k) => svg("circle", { cx: x, cy: y.get(k.number), r: 5, "--hue": hueOf(k) }));
+  return svg("svg", { width: GUTTER, height: listed.length * ROW }, arcs, dots);
+}
+
+function drawDetail(step, kernel) {
+  replace("detail-head", kernel && html("h2", {}, "Kernel"), kernel && chip(kernel));
+  if (!kernel) return replace("detail");
+  const twins = step.kernels.filter((other) => other.listing === kernel.listing);
+  const part = (title, ...body) => body.flat().length ? [html("h3", {}, title), ...body.flat()] : [];
+  const chips = (numbers) => numbers.map((k) => chip(step.kernels[k], String(k)));
+  const shared = `Same code, ${shareText(step, sum(twins.map((k) => k.seconds)))} of the step in all`;
+  replace("detail",
+    html("dl", {}, figures([
+      [timeText(kernel.seconds), "time"],
+      [shareText(step, kernel.seconds), "of the step"],
+      [rateText(kernel.flops, kernel.seconds), "GFLOP/s"],
+      [rateText(kernel.bytes, kernel.seconds), "GB/s"],
+    ])),
+    part("Why it is cut here", reasonsOf(kernel)),
+    part("Reads from", chips(kernel.needs)),
+    part("Read by", chips(kernel.feeds)),
+    part(shared, twins.length > 1 ? chips(twins.map((twin) => twin.number)) : []),
+    part(`${flopsText(kernel.flops)} on ${bytesText(kernel.bytes)}`,
+      html("table", {}, kernel.params.map((cells, k) =>
+        html("tr", {}, [`b${k}`, ...cells].map((cell) => html("td", {}, cell)))))));
+  byId("detail").scrollTop = 0;
+}
+
+// The values that a kernel stores, under each reason for storing one.
+function reasonsOf(kernel) {
+  const byReason = new Map();
+  for (const [index, op] of kernel.boxes.entries()) {
+    if (!op.why) continue;
+    if (!byReason.has(op.why)) byReason.set(op.why, []);
+    const attributes = { class: "value", "--hue": hueOf(kernel), "data-reveal": index };
+    byReason.get(op.why).push(html("button", attributes, `${op.name ?? op.label} ${op.type}`));
+  }
+  if (!byReason.size) {
+    const text = kernel.boxes.length
+      ? "It ends in the program's own store, check or loop."
+      : "The kernelizer gave no reason.";
+    return html("p", { class: "reason" }, text);
+  }
+  return [...byReason].map(([why, values]) =>
+    html("p", { class: "reason" }, values, html("span", {}, `Stored, because ${why}.`)));
+}
