@@ -46,6 +46,8 @@ CASES = {
     "matrix_vector": (matmul, None, [(523, 2053), (2053,)]),
     "vector_matrix": (matmul, None, [(1021,), (1021, 4093)]),
     "conv": (lambda x, w: x.conv2d(w, padding=1), conv, [(3, 131, 13, 11), (37, 131, 3, 3)]),
+    "softmax_prefetching": (Tensor.softmax, softmax, [(701, 333)]),
+    "product_prefetching": (matmul, None, [(521, 19), (19, 509)]),
     "softmax_long": (Tensor.softmax, softmax, [(5, 50257)]),
     "softmax_short": (Tensor.softmax, softmax, [(10007, 11)]),
     "softmax_of_columns": (lambda x: x.T.softmax(), lambda x: softmax(x.T), [(301, 523)]),

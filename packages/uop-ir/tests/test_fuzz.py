@@ -29,7 +29,8 @@ def test_a_seed_names_one_program():
 
 def test_every_op_and_dtype_turns_up():
     found = nodes(SAFE, 300)
-    assert set(Op) - {u.op for u in found} == {Op.ARRAY, Op.ASSERT, Op.CHECK, Op.KERNEL}
+    absent = {Op.ARRAY, Op.ASSERT, Op.CHECK, Op.KERNEL, Op.PREFETCH}
+    assert set(Op) - {u.op for u in found} == absent
     assert {u.dtype for u in found} >= set(dtypes.all)
 
 

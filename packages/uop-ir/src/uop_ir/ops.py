@@ -98,6 +98,9 @@ class Op(StrEnum):
     SCAN = auto()  # x; ADD, MUL or MAX. The running fold along axis 0
     ARGSORT = auto()  # x. The i64 order of the last axis: ascending, stable, NaN last
 
+    # ---- In kernels alone, for a target that lists it.
+    PREFETCH = auto()  # view. A hint that it will soon be used; it changes nothing
+
 
 class AxisKind(StrEnum):
     """How a loop may be run. Running any of them as a plain loop gives the same result."""

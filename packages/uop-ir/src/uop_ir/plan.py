@@ -5,6 +5,7 @@ A kernel's body is a list of statements over scalars, which run in order:
     STORE(SHRINK(memory, offset), value)    writes one element
     END(statement..., RANGE(count))         a loop; `count` may depend on the loops around it
     CHECK(condition)                        notes its fault code if false, and carries on
+    PREFETCH(SHRINK(memory, offset))        a hint, met only by a target that lists it
 
 There are no versions here: a LOAD(SHRINK(memory, offset)) reads what the memory holds when its
 statement runs. Memory is a BUFFER, whose slot is its place in the kernel's `params`, or an ALLOC:

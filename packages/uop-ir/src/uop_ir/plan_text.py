@@ -72,6 +72,9 @@ def format_kernel(kernel: Kernel) -> str:
             kind = "range" if loop.arg.kind is AxisKind.LOOP else loop.arg.kind
             line = f"for {names[loop]} in {kind}({count}):"
             pending += [(inner, depth + 1) for inner in reversed(statement.src[:-1])]
+        elif statement.op is Op.PREFETCH:
+            before, (place,) = _expressions(statement.src, names, values)
+            line = f"prefetch {place}"
         else:
             before, parts = _expressions(statement.src, names, values)
             is_check = statement.op is Op.CHECK

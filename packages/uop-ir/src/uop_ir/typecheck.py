@@ -36,7 +36,7 @@ _SIGNATURES: dict[Op, tuple[int, tuple[DType, ...]]] = {
     Op.CMPEQ: (2, (*_NUMBERS, dtypes.bool)),
 }
 _COMPARISONS = frozenset((Op.CMPLT, Op.CMPEQ))
-_TAKE_MEMORY_FIRST = frozenset((Op.SHRINK, Op.LOAD, Op.STORE, Op.AFTER))
+_TAKE_MEMORY_FIRST = frozenset((Op.SHRINK, Op.LOAD, Op.STORE, Op.AFTER, Op.PREFETCH))
 _TAKE_EFFECTS = frozenset((Op.AFTER, Op.END, Op.KERNEL))
 
 
@@ -297,6 +297,11 @@ def _store(src: tuple[UOp, ...], *_: Any) -> Type:
     return _EFFECT
 
 
+def _prefetch(src: tuple[UOp, ...], *_: Any) -> Type:
+    _load(src)
+    return _EFFECT
+
+
 def _after(src: tuple[UOp, ...], *_: Any) -> Type:
     _expect(src[0].op in (Op.BUFFER, Op.ALLOC, Op.AFTER), "a buffer, alloc or after", src[0])
     _expect(src[1].op in (Op.STORE, Op.END, Op.KERNEL), "a store or an end", src[1])
@@ -311,7 +316,7 @@ def _range(src: tuple[UOp, ...], *_: Any) -> Type:
 def _end(src: tuple[UOp, ...], *_: Any) -> Type:
     _expect(src[-1].op is Op.RANGE, "a range as the last operand", src[-1])
     for effect in src[:-1]:
-        _expect(effect.op in (Op.STORE, Op.END, Op.CHECK), "a store or an end", effect)
+        _expect(effect.op in (Op.STORE, Op.END, Op.CHECK, Op.PREFETCH), "a store or an end", effect)
     return _EFFECT
 
 
@@ -366,6 +371,7 @@ _RULES: dict[Op, tuple[int, float, Callable[..., Type]]] = {
     Op.UPDATE: (2, _MANY, _update),
     Op.LOAD: (1, 1, _load),
     Op.STORE: (2, 2, _store),
+    Op.PREFETCH: (1, 1, _prefetch),
     Op.AFTER: (2, 2, _after),
     Op.RANGE: (1, 1, _range),
     Op.END: (2, _MANY, _end),

@@ -25,7 +25,7 @@ from uop_ir.walk import toposort
 # "A small constant": unrolling more than this makes source that takes minutes to compile.
 MAX_UNROLL = 1024
 
-_STATEMENTS = (Op.STORE, Op.END, Op.CHECK)
+_STATEMENTS = (Op.STORE, Op.END, Op.CHECK, Op.PREFETCH)
 _MEMORY = (Op.BUFFER, Op.ALLOC)
 _KERNEL_OPS = CORE_KERNEL_OPS | ELEMENTWISE_OPS
 

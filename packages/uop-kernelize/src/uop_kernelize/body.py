@@ -5,18 +5,32 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from uop_ir import Context, UOp
+from uop_ir import Context, Op, UOp
 from uop_ir.linear import Linear
 from uop_kernelize.contraction import contraction
+from uop_kernelize.cost import expression_cost
 from uop_kernelize.elementwise import elementwise
 from uop_kernelize.layout import Layout, Layouts
 from uop_kernelize.loops import Body, Loops
 from uop_kernelize.masks import MaskSkipper
-from uop_kernelize.nest import ZERO, Nest, coalesce, extent, refine, unflatten
+from uop_kernelize.nest import (
+    ZERO,
+    Nest,
+    coalesce,
+    extent,
+    flatten,
+    refine,
+    tidy_node,
+    unflatten,
+    volume,
+)
 from uop_kernelize.plain import plain
 from uop_kernelize.product import Product, choose_blocking
 from uop_kernelize.reduction import may_reorder, reduction
 from uop_kernelize.rows import LANES, Tiling, row_axes, within_row
+
+# The cycles a vector that make a nest long enough for prefetches to finish behind it.
+BUSY = 12
 
 
 class Job(NamedTuple):
@@ -81,6 +95,34 @@ def _in_place(job: Job) -> dict[UOp, UOp]:
     return found
 
 
+def _busiest(job: Job) -> int | None:
+    """Which nest computes for long enough to hide the group's memory traffic, if any does."""
+    if any(Product.of(nest) or any(u.op is Op.CMPLT for u in nest.nodes) for nest in job.nests):
+        return None
+    number, nest = max(enumerate(job.nests), key=lambda entry: entry[1].cycles)
+    return number if nest.term is None and expression_cost(nest.effects) >= BUSY else None
+
+
+def _with_hints(nest: Nest, job: Job, row: Linear, tiling: Tiling, loops: Loops) -> Nest:
+    """The nest, also fetching what this tile has yet to write and what the next will read."""
+    within = nest.axes[tiling.height > 1 :]
+    width, size = volume(within), tiling.rows * volume(within)
+    written = [view.src[0] for other in job.nests for view in other.writes]
+    read = [view.src[0] for other in job.nests for view in other.reads]
+    hints = []
+    for block in dict.fromkeys(read + written):
+        if block.size == size and block not in job.local and loops.is_worth_prefetching(block):
+            offset = row * width + flatten(within)
+            if block not in written:
+                first = Linear(
+                    {t: c for t, c in row.terms.items() if t not in nest.axes}, row.const
+                )
+                ahead = (first + tiling.height).node().apply(Op.MIN, tiling.rows - tiling.height)
+                offset += (Linear.of(tidy_node(ahead)) - first) * width
+            hints.append(UOp(Op.PREFETCH, (block.at(offset.node()),)))
+    return replace(nest, effects=(*nest.effects, *hints))
+
+
 def _tiles(job: Job, tiling: Tiling, first: int, count: int, loops: Loops) -> Body:
     """`count` tiles of each period, from row `first` on, with all the nests inside each."""
     rows, period, height = tiling
@@ -97,7 +139,8 @@ def _tiles(job: Job, tiling: Tiling, first: int, count: int, loops: Loops) -> Bo
     threaded, loops.threaded = loops.threaded, False
     body: Body = []
     skipping_masks = MaskSkipper(loops, schedule_nest)
-    for nest in job.nests:
+    busiest = _busiest(job)
+    for number, nest in enumerate(job.nests):
         row, axes = loops.axis(height), row_axes(nest, rows)
         offset = Linear.of(which) * period + Linear.of(tile) * height + Linear.of(row) + first
         views = {}
@@ -111,7 +154,10 @@ def _tiles(job: Job, tiling: Tiling, first: int, count: int, loops: Loops) -> Bo
         if height < period:
             loops.layouts.partial.add(row)
         inner = (row, *nest.axes[len(axes) :])
-        body += skipping_masks(replace(nest, axes=tuple(a for a in inner if a is not ZERO)))
+        nest = replace(nest, axes=tuple(axis for axis in inner if axis is not ZERO))
+        if number == busiest:
+            nest = _with_hints(nest, job, offset, tiling, loops)
+        body += skipping_masks(nest)
     loops.threaded = threaded
     cycles = sum(nest.cycles for nest in job.nests) / LANES * count * height / period
     return loops.spread([which, tile], body, cycles)

@@ -22,6 +22,7 @@ from uop_ir import AxisKind, Op, UOp
 from uop_ir.linear import Linear
 from uop_kernelize.cost import ceil_div
 from uop_kernelize.elementwise import elementwise, in_memory_order
+from uop_kernelize.layout import strides
 from uop_kernelize.loops import Body, Loops, identity, repeat
 from uop_kernelize.nest import (
     ZERO,
@@ -161,7 +162,29 @@ class _Task:
             [total.store(first), total.store(total.load() + a * b), cell.store(last)], {}
         )
         tile = [i, j, lanes]
-        return [*repeat(tile, [start]), *repeat([*steps, *tile], [step]), *repeat(tile, [stop])]
+        hints = self._hints(index)
+        return [
+            *repeat([i], hints),
+            *repeat(tile, [start]),
+            *repeat([*steps, *tile], [step]),
+            *repeat(tile, [stop]),
+        ]
+
+    def _hints(self, index: dict[UOp, UOp]) -> Body:
+        """While a tile is summed, fetch the memory that the last step will need for its rows."""
+        if volume(self.depth.outer) > 1:
+            return []
+        views = [
+            view
+            for view in self.nest.writes + views_in(*self.nest.effects)
+            if self.loops.is_worth_prefetching(view.src[0]) and strides(view).get(self.column) == 1
+        ]
+        hints = []
+        for start in range(0, self.span, LINE // self.dtype.itemsize):
+            column = (self.panel * self.span + start).apply(Op.MIN, extent(self.column) - 1)
+            where = index | {self.column: tidy_node(column)}
+            hints += resolve([UOp(Op.PREFETCH, (view,)) for view in views], where)
+        return hints
 
     def _finish(self) -> Body:
         cell = self.block.at(

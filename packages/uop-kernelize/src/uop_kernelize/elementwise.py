@@ -11,6 +11,7 @@ in registers.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from uop_ir import AxisKind, Op, UOp
 from uop_kernelize.cost import ceil_div, expression_cost
@@ -86,6 +87,8 @@ def _vectorize(nest: Nest, loops: Loops) -> Body:
     cycles = cost * volume(nest.axes)
     if lane is None:
         return loops.spread(outer, list(nest.effects), cycles)
+    hints = [effect for effect in nest.effects if effect.op is Op.PREFETCH]
+    nest = replace(nest, effects=tuple(effect for effect in nest.effects if effect not in hints))
 
     width = loops.width(extent(lane))
     in_place = not set(nest.writes).isdisjoint(nest.reads)
@@ -102,7 +105,8 @@ def _vectorize(nest: Nest, loops: Loops) -> Body:
     across = (a for steps in awkward.values() for a in outer if steps.get(a) == 1)
     row = next((axis for axis in across if extent(axis) >= width), None)
     if row is None or width < 4 or in_place:
-        body = repeat([lanes], resolve(nest.effects, index))
+        body = resolve(hints, {lane: window_start(which, width, extent(lane))})
+        body += repeat([lanes], resolve(nest.effects, index))
         return loops.spread([*outer, which], body, cycles)
 
     band = loops.steps(row, width)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from uop_ir import AxisKind, Context, DType, Op, UOp, substitute
 from uop_ir.linear import Linear
-from uop_kernelize.cost import MIN_PARALLEL_CYCLES, MIN_TASK_CYCLES, ceil_div, round_up
+from uop_kernelize.cost import L2_BYTES, MIN_PARALLEL_CYCLES, MIN_TASK_CYCLES, ceil_div, round_up
 from uop_kernelize.layout import Layouts
 from uop_kernelize.nest import ZERO, extent, resolve, tidy_node, unflatten, volume
 
@@ -81,6 +81,10 @@ class Loops:
             axis, count = self.limits.popitem()
             body = substitute(body, {axis: axis.with_src((count.apply(Op.MIN, axis.src[0]),))})
         return body
+
+    def is_worth_prefetching(self, block: UOp) -> bool:
+        large = block.op is Op.BUFFER and block.size * block.dtype.itemsize > 2 * L2_BYTES
+        return large and Op.PREFETCH in self.context.target.ops
 
     def when(self, flag: UOp, body: Body) -> Body:
         """`body`, run if the index `flag` is positive."""

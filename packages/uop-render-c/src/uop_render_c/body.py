@@ -53,6 +53,8 @@ class Body:
                 pending.append(self._loop(statement))
             elif statement.op is Op.STORE:
                 self._store(statement)
+            elif statement.op is Op.PREFETCH:
+                self._prefetch(statement.src[0])
             else:
                 self._check(statement)
 
@@ -159,6 +161,11 @@ class Body:
         self.has_checks = True
         note = self.code.statement(f"if (!{{}}) fault = uop_lowest(fault, {check.arg:d});", holds)
         note.form = note.form._replace(first=UNARY)
+
+    def _prefetch(self, view: UOp) -> None:
+        place, args = self.memories[view.src[0]].place(self._address(view, self.evaluate(view, {})))
+        hint = self.code.statement(f"__builtin_prefetch(&{place}, 0, 2);", *args)
+        hint.form = hint.form._replace(first=SUM)
 
     def _store(self, store: UOp) -> None:
         view, node = store.src

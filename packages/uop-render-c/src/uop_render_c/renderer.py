@@ -11,7 +11,7 @@ import os
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from uop_ir import Context, Plan, Storage, Target, UOp
+from uop_ir import Context, Op, Plan, Storage, Target, UOp
 from uop_ir.ops import EXTRA_ALU_OPS, MATH_OPS
 from uop_ir.stages import API_VERSION
 from uop_render_c import cpu
@@ -37,7 +37,8 @@ class _Renderer:
     def target(self, context: Context) -> Target:
         if context.portable:
             return Target(ops=self.ops)
-        return Target(*cpu.vector_unit(), threads=True, ops=self.ops, cores=os.cpu_count() or 1)
+        ops = self.ops | {Op.PREFETCH}
+        return Target(*cpu.vector_unit(), threads=True, ops=ops, cores=os.cpu_count() or 1)
 
     def __call__(self, plan: Plan, context: Context, /) -> str:
         calls = calls_of(plan, context)

@@ -139,6 +139,8 @@ class _Translation:
         return StageError(f"kernel {self.kernel.name}: {problem}")
 
     def _statement(self, node: UOp) -> None:
+        if node.op is Op.PREFETCH:
+            return
         if node.op is Op.STORE:
             self._compute(*self._operands(node), node.src[1])
             self.scopes[-1].steps.append((node, self._store(node)))
