@@ -142,6 +142,10 @@ def test_large_python_ints_keep_their_values():
     together({x * 2**40: [3 * 2**40], x < 2**40: [True], Tensor([200], dtypes.u8) < 300: [True]})
 
 
+def test_comparing_integers_narrows_neither():
+    same(Tensor([1]) < Tensor(2**32), [True])
+
+
 def test_f64_keeps_its_precision():
     x = Tensor([0.1], dtypes.f64)
     together({x + 0.2: [0.1 + 0.2], x * np.array([0.3]): [0.1 * 0.3], x / 3: [0.1 / 3]})

@@ -198,6 +198,29 @@ def test_a_metric_that_is_added_up_lazily_keeps_a_small_graph(stepping):
     assert len(plan(total).buffers) < 40 and total.item() == 60 * 5000
 
 
+@pytest.mark.parametrize("detach", [False, True])
+def test_descent_that_makes_a_new_tensor_each_step_stops_compiling(detach):
+    w = param([1.0])
+    for n in range(40):
+        with compiles() as built:
+            loss = w.square().sum().backward([w])
+            assert loss.item() == pytest.approx(0.75 ** (2 * n), rel=1e-5)
+            w = w - w.grad / 8
+            w = w.detach().requires_grad_() if detach else w
+        assert n < (3 if detach else 20) or not built
+
+
+def test_descent_by_assign_stops_compiling():
+    w = param([1.0])
+    for n in range(400):
+        with compiles() as built:
+            w.grad = None
+            loss = w.square().sum().backward()
+            assert loss.item() == pytest.approx((63 / 64) ** (2 * n), rel=1e-4)
+            w.assign(w - w.grad / 128)
+        assert n < 3 or not built
+
+
 def test_the_loss_is_computed_with_the_step_even_if_not_passed_to_it():
     w = param([3.0])
     loss = w.square().sum().backward()

@@ -23,7 +23,7 @@ from uop_tensor.engine.handle import (
     value_of,
     wrap,
 )
-from uop_tensor.engine.realize import assign, commit
+from uop_tensor.engine.realize import assign, commit, realize_soon
 from uop_tensor.engine.value import Shape
 from uop_tensor.errors import GradientError
 from uop_tensor.graphs import node_of
@@ -72,8 +72,6 @@ class Tensor(Handle, metaclass=_ClassSettings):
     `data` is copied: a number, nested lists, an array, another tensor, or a `UOp`. Floats become
     f32 and Python ints i32, unless `dtype` says otherwise; NumPy's integers keep their values.
     """
-
-    __slots__ = ()
 
     def __init__(
         self, data: Any, dtype: DType | None = None, requires_grad: builtins.bool = False
@@ -163,6 +161,7 @@ class Tensor(Handle, metaclass=_ClassSettings):
             raise GradientError(f"only floats can have a gradient, not {self.dtype}")
         if value.leaf is None if wanted else value.tracked:
             rebind(self, value, builtins.bool(wanted))
+            realize_soon(self)  # or every step would compute a lazy parameter again
 
     def requires_grad_(self, requires_grad: builtins.bool = True) -> Tensor:
         """Set `requires_grad`, and return this tensor."""

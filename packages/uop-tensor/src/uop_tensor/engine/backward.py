@@ -22,7 +22,7 @@ from uop_tensor.engine.handle import (
     value_of,
     wrap,
 )
-from uop_tensor.engine.realize import Pending, catch_up
+from uop_tensor.engine.realize import catch_up, realize_soon
 from uop_tensor.engine.record import outputs_of, record
 from uop_tensor.engine.value import Recipe, Value, Walk, params_for
 from uop_tensor.errors import GradientError
@@ -101,14 +101,12 @@ def backward(loss: Tensor, params: Iterable[Tensor] | None, create_graph: bool) 
     found = gradients(loss, params)
     if state.pending and not state.symbolic:
         # A long accumulation is thus one plan a batch, and not one plan for them all.
-        catch_up((), lambda p: p.kind == "gradient")
+        catch_up((), lambda p: p.kind == "soon")
     if not state.symbolic:
         state.epoch += 1
         state.loss = weakref.ref(loss._value)
     for param, grad in found:
         if (earlier := grad_of(param)) is not None:
             grad = earlier + grad if create_graph else (earlier + grad).detach()
-            if not state.symbolic:
-                total = grad._value
-                state.pending.append(Pending(weakref.ref(grad), total, total, "gradient", 0))
+            realize_soon(grad)
         set_grad(param, grad)

@@ -29,7 +29,7 @@ class _State(threading.local):
         self.assigned: dict[int, tuple[int, int]] = {}  # a tensor's id -> (epoch, count) pending
         self.epoch = 0  # the number of calls of `backward`, which tells one step from the next
         self.loss: Callable[[], Value | None] = lambda: None  # the latest call's, held weakly
-        self.tick = 0  # counts reads, steps and batches of data: the signs of a loop's turning
+        self.tick = (0, 0)  # plans run, and batches of data made: the signs of a loop's turning
         self.draws: list[int] = []  # counters taken from the generator since the last run
 
 

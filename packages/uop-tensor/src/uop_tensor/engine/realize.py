@@ -30,13 +30,13 @@ class Pending(NamedTuple):
     """`target` was `old`, and is now the lazy `new`.
 
     After a failure, a "state" update is always taken back, an "assign" only if it cannot be
-    computed, and a "gradient" is left to raise when it is read.
+    computed. One of kind "soon" changed no value, and is left to raise when it is read.
     """
 
     target: weakref.ref[Tensor]
     old: Value
     new: Value
-    kind: Literal["assign", "state", "gradient"]
+    kind: Literal["assign", "state", "soon"]
     epoch: int
 
 
@@ -46,7 +46,7 @@ def realize(values: Sequence[Value], updates: Sequence[tuple[Tensor, Value]] = (
     if state.pending:
         state.pending, state.assigned = [], {}
     state.draws.clear()
-    state.tick += 1
+    state.tick = state.tick[0] + 1, state.tick[1]
 
 
 def catch_up(values: Sequence[Value], due: Callable[[Pending], bool]) -> None:
@@ -139,7 +139,21 @@ def assign(target: Tensor, new: Tensor, kind: Literal["assign", "state"] = "assi
         realize(())
     old, now = target._value, rebind(target, value)
     state.assigned[id(target)] = (state.epoch, count + 1)
-    state.pending.append(Pending(weakref.ref(target), old, now, kind, state.epoch))
+    _schedule(Pending(weakref.ref(target), old, now, kind, state.epoch))
+
+
+def _schedule(update: Pending) -> None:
+    update.new.depth, update.new.rounds = 1, 0  # it will be data soon, so no chain grows through it
+    state.pending.append(update)
+
+
+def realize_soon(tensor: Tensor) -> None:
+    """Have the next plan compute `tensor` too, if it is still there by then."""
+    value = tensor._value
+    if value.block is None and not state.symbolic:
+        if len(state.pending) >= MOST_PENDING:
+            realize(())
+        _schedule(Pending(weakref.ref(tensor), value, value, "soon", state.epoch))
 
 
 def defer(target: Tensor, new: Tensor) -> None:

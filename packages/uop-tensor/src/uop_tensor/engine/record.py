@@ -26,8 +26,8 @@ R = TypeVar("R")
 # So that a running total which nobody reads does not grow for ever, a lazy chain is computed
 # without being asked for once it is this long; a forward pass of 30 transformer blocks is shorter.
 DEEPEST = 1200
-# Each link may hold a whole forward pass and the weights of its day, so a chain with no gradient
-# to keep is also computed once it has grown in this many turns of a loop.
+# Each link may hold a whole forward pass and the weights of its day, so a chain is also computed
+# once it has grown in this many turns of a loop.
 MOST_ROUNDS = 8
 
 _recipes: Cache[Recipe] = Cache(16384)
@@ -43,15 +43,16 @@ def record(recipe: Recipe, src: Sequence[Value]) -> Value:
             if x.depth > depth:
                 depth = x.depth
             if x.rounds >= rounds:
-                rounds = x.rounds + (x.tick != tick)
+                # New data alone does not count for a history: it may be the steps of a sequence.
+                rounds = x.rounds + (x.tick[0] != tick[0] if x.tracked else x.tick != tick)
     if tracked and (state.no_grad or True not in recipe.differentiable):
         tracked = False
-    if (depth >= DEEPEST or (rounds >= MOST_ROUNDS and not tracked)) and not state.symbolic:
+    if (depth >= DEEPEST or rounds >= MOST_ROUNDS) and not state.symbolic:
         overdue = [x for x in src if x.depth > DEEPEST // 2 or x.rounds >= MOST_ROUNDS - 1]
         catch_up(overdue, lambda _: False)
         depth, rounds, tick = max(x.depth for x in src), 0, state.tick
     value = Value(recipe.types[0], recipe, tuple(src), tracked, depth + 1)
-    value.rounds, value.tick = 0 if tracked else rounds, tick
+    value.rounds, value.tick = rounds, tick
     return value
 
 

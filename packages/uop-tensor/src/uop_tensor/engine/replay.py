@@ -176,7 +176,7 @@ class Replay:
             random.take_back()
             raise
         state.draws.clear()
-        state.tick += 1
+        state.tick = state.tick[0] + 1, state.tick[1]
         self._write(tensors, blocks)
         results = [wrap(Value(self.types[k], block=blocks[k])) for k in self.results]
         for k, (recipe, places) in self.history.items():

@@ -92,7 +92,7 @@ class Value:
     ) -> None:
         self.type, self.op, self.src = type, op, src
         self.tracked, self.depth, self.block = tracked, depth, block
-        self.rounds = self.tick = 0
+        self.rounds, self.tick = 0, (0, 0)
         self.number: Scalar | None = None
         self.leaf: Leaf | None = None
         self.reaches: Sequence[Leaf] = ()

@@ -22,6 +22,7 @@ from uop_tensor.ops.rules import (
     choose,
     equal,
     is_nan,
+    promote,
     real_type,
     result_type,
     working,
@@ -75,6 +76,7 @@ def _binary(name: str, rule: Rule, doc: str, kind: str = "number") -> tuple[Bina
         if (kind == "bits" and dtype.is_float) or (name == "sub" and dtype is dtypes.bool):
             raise TypeError(f"{name} does not take {dtype}; cast the operands first")
         if kind == "test":
+            dtype = dtype if dtype.is_float else promote(a.dtype, b.dtype)  # no integer is narrowed
             return rule(*broadcast(name, working(a.cast(dtype)), working(b.cast(dtype))))
         wide = dtype if name.startswith("bitwise") else working_type(dtype)
         return rule(*broadcast(name, a.cast(wide), b.cast(wide))).cast(dtype)

@@ -37,7 +37,7 @@ def value_from(data: Any, dtype: DType | None = None) -> Value:
     if dtype is not None or array.dtype is not _F32:
         dtype = _type_for(array, dtype, typed=hasattr(data, "dtype"))
     if array.size >= SMALLEST_BATCH:
-        state.tick += 1
+        state.tick = state.tick[0], state.tick[1] + 1
     block = allocate(dtype or dtypes.f32, array.size)
     if array.dtype is block.array.dtype:
         block.array.reshape(array.shape)[...] = array

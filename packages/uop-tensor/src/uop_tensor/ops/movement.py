@@ -150,9 +150,9 @@ def repeat_interleave(
     return flatten(spread, k, k + 1)
 
 
-def flip(x: Tensor, axis: Axes = None, *more: int, dims: Axes = None) -> Tensor:
+def flip(x: Tensor, axis: Axes = None, *more: int, dim: Axes = None, dims: Axes = None) -> Tensor:
     """Reverse the given axes, by default all."""
-    return apply(_flip, (x,), sizes_of((axis, *more)) if more else either(axis, dims))
+    return apply(_flip, (x,), sizes_of((axis, *more)) if more else either(either(axis, dim), dims))
 
 
 def _flip(x: UOp, axes: Axes) -> UOp:
