@@ -25,9 +25,11 @@ def toposort(roots: Iterable[UOp], edges: Edges = operands) -> list[UOp]:
         for node in pending[-1]:
             if node not in seen:
                 seen.add(node)
-                path.append(node)
-                pending.append(iter(edges(node)))
-                break
+                if below := edges(node):
+                    path.append(node)
+                    pending.append(iter(below))
+                    break
+                order.append(node)
         else:
             pending.pop()
             if path:
@@ -46,10 +48,11 @@ def transform(
     in `replace` becomes what it maps to, and is not entered.
     """
     new = dict(replace or {})
-    for node in toposort(roots, lambda u: () if u in new else operands(u)):
+    for node in toposort(roots, (lambda u: () if u in new else operands(u)) if new else operands):
         if node not in new:
-            src = [new[x] for x in operands(node)]
-            rebuilt = node.with_src((node.src[0], *src) if node.op is Op.CALL else tuple(src))
+            body = node.src[: node.op is Op.CALL]
+            src = body + tuple([new[x] for x in node.src[len(body) :]])
+            rebuilt = node.with_src(src)
             new[node] = change(rebuilt) or rebuilt
     return [new[root] for root in roots]
 

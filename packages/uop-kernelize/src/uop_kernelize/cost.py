@@ -23,15 +23,18 @@ def op_cost(node: UOp) -> int:
     return _SLOW.get(node.op, 1) if node.op in ELEMENTWISE_OPS else 0
 
 
+def _values(roots: Iterable[UOp]) -> list[UOp]:
+    return toposort(roots, lambda u: () if u.op is Op.SHRINK else u.src)
+
+
 def expression_cost(roots: Iterable[UOp]) -> int:
     """The cost of some scalar expressions or statements, less their addressing."""
-    nodes = toposort(roots, lambda u: () if u.op is Op.SHRINK else u.src)
-    return sum(op_cost(u) + (u.op is Op.SHRINK) for u in nodes) or 1
+    return sum(op_cost(u) + (u.op is Op.SHRINK) for u in _values(roots)) or 1
 
 
 def flops(roots: Iterable[UOp]) -> int:
     """How many floating-point operations some scalar expressions hold."""
-    counted = (u for u in toposort(roots) if u.op in ELEMENTWISE_OPS and u.op is not Op.CAST)
+    counted = (u for u in _values(roots) if u.op in ELEMENTWISE_OPS and u.op is not Op.CAST)
     return sum(u.dtype in (dtypes.f32, dtypes.f64) for u in counted)
 
 

@@ -10,7 +10,7 @@ in registers.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from uop_ir import AxisKind, Op, UOp
@@ -50,7 +50,7 @@ def vectors(lane: UOp, loops: Loops) -> int:
 
 
 def access_cost(
-    accesses: Iterable[dict[UOp, int]], lane: UOp, loops: Loops, others: Iterable[UOp] = ()
+    accesses: Iterable[Mapping[UOp, int]], lane: UOp, loops: Loops, others: Iterable[UOp] = ()
 ) -> float:
     """The extra cycles a vector for the accesses that are not contiguous along `lane`.
 

@@ -8,8 +8,9 @@ leaves its result channels-last, and the pooling after it has contiguous vectors
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from uop_ir import Op, UOp, dtypes, toposort
@@ -107,7 +108,8 @@ _ARITHMETIC: dict[Op, Callable[[int, int], int]] = {
 SCATTERED = 1 << 40  # the stride of an access whose offset is read from memory
 
 
-def strides(view: UOp) -> dict[UOp, int]:
+@lru_cache(maxsize=4096)
+def strides(view: UOp) -> Mapping[UOp, int]:
     """How far an access moves for one step along each range that it depends on.
 
     This guides choices, and need not be exact: a clamped index is measured in its middle.

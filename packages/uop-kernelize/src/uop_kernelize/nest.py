@@ -14,7 +14,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from uop_ir import Op, UOp, dtypes, substitute, toposort, transform
 from uop_ir.linear import Linear
@@ -49,7 +49,7 @@ class Nest:
     def nodes(self) -> list[UOp]:
         return toposort(self.roots)
 
-    @property
+    @cached_property
     def reads(self) -> list[UOp]:
         """The views that are loaded."""
         return [u.src[0] for u in self.nodes if u.op is Op.LOAD]
@@ -143,7 +143,7 @@ def tidy_node(node: UOp) -> UOp:
 def tidy(node: UOp) -> UOp | None:
     """A simpler node for index arithmetic, or for a mask that intervals can decide."""
     if node.op is Op.SHRINK:
-        return node.src[0].at(Linear.of(node.src[1]).node())
+        return node.src[0].at(_canonical(node.src[1]))
     if node.op is Op.WHERE and node.src[0].op is Op.CONST:
         return node.src[1 if node.src[0].arg else 2]
     if node.dtype is not dtypes.i64 and node.dtype is not dtypes.bool:
@@ -158,6 +158,11 @@ def tidy(node: UOp) -> UOp | None:
         if low.bounds[1] <= high.bounds[0]:
             return low if node.op is Op.MIN else high
     return None
+
+
+@lru_cache(maxsize=4096)
+def _canonical(index: UOp) -> UOp:
+    return Linear.of(index).node()
 
 
 def divisor_of(node: UOp) -> int:

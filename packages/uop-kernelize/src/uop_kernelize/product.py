@@ -42,6 +42,7 @@ class Product(NamedTuple):
     sides: tuple[list[UOp], ...]
 
     @staticmethod
+    @lru_cache(maxsize=1024)
     def of(nest: Nest) -> Product | None:
         if nest.term is None or nest.fold_op is not Op.ADD or nest.term.op is not Op.MUL:
             return None
@@ -107,7 +108,7 @@ class _Model:
     def __init__(self, nest: Nest, product: Product, side: int, lane: UOp, loops: Loops) -> None:
         panel, scalar = product.factors[side], product.factors[1 - side]
         self.side, self.lane, self.loops = side, lane, loops
-        self.rows = [extent(axis) for axis in product.rows(side)]
+        self.rows = tuple(map(extent, product.rows(side)))
         self.columns, self.terms = extent(lane), volume(nest.fold_axes)
         self.batch = volume(nest.axes) // (math.prod(self.rows) * self.columns)
         self.itemsize = max(panel.dtype.itemsize, 4)
@@ -152,7 +153,7 @@ class _Model:
     ) -> Blocking:
         span = vectors * self.lanes
         row_blocks, height = _cut(self.rows, most_rows, rows)
-        column_blocks, width = _cut([self.columns], most_columns, span)
+        column_blocks, width = _cut((self.columns,), most_columns, span)
         tiles, panels = ceil_div(height, rows), ceil_div(width, span)
         ready = self.panel_is_read and _stays_cached(self.panel_step, depth)
         packs_panel = bool(self.awkward or width % span or (tiles > 2 and not ready))
@@ -185,7 +186,8 @@ def _stays_cached(step: int, count: int) -> bool:
     )
 
 
-def _cut(sizes: list[int], most: int, multiple: int) -> tuple[int, int]:
+@lru_cache(maxsize=1024)
+def _cut(sizes: tuple[int, ...], most: int, multiple: int) -> tuple[int, int]:
     """The number and the volume of the boxes that `Loops.box` makes."""
     cut, part = box_shape(sizes, most, multiple)
     if cut < 0:

@@ -15,7 +15,7 @@ import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from uop_ir import Op, UOp, toposort
@@ -75,6 +75,7 @@ def row_axes(nest: Nest, rows: int) -> tuple[UOp, ...]:
     return next(nest.axes[:k] for k in range(len(nest.axes) + 1) if volume(nest.axes[:k]) == rows)
 
 
+@lru_cache(maxsize=4096)
 def within_row(view: UOp, axes: tuple[UOp, ...]) -> Linear | None:
     """The offset of `view` inside its block's row, if that is the row that `axes` count."""
     width, rest = divmod(view.src[0].size, volume(axes))
