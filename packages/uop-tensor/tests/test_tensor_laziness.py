@@ -228,6 +228,23 @@ def test_the_loss_is_computed_with_the_step_even_if_not_passed_to_it():
     assert not plan(loss).kernels and loss.item() == 9
 
 
+def test_reading_while_another_thread_assigns_sees_whole_values():
+    x, done = Tensor.zeros(1 << 20), threading.Event()
+
+    def count():
+        while not done.is_set():
+            x.assign(x + 1).realize()
+
+    x.assign(x + 1).realize()
+    with ThreadPoolExecutor(1) as pool:
+        counting = pool.submit(count)
+        try:
+            assert all(np.ptp(x.numpy()) == 0 for _ in range(100))
+        finally:
+            done.set()
+        counting.result()
+
+
 def test_an_allocation_that_cannot_be_met():
     x = Tensor([1.0])
     for size in (2**50, 2**61):

@@ -23,12 +23,12 @@ _OPERANDS: tuple[Any, ...] = (Handle, int, float, np.generic, np.ndarray, list, 
 
 def numpy(x: Tensor) -> NDArray[Any]:
     """The value, as an array of your own."""
-    return read(x).copy()
+    return read(x, np.ndarray.copy)
 
 
 def peek(x: Tensor) -> NDArray[Any]:
     """The value, read-only and not copied. It is valid for as long as `x` keeps it."""
-    view = read(x)
+    view = read(x, lambda data: data)
     view.flags.writeable = False
     return view
 
@@ -37,12 +37,12 @@ def item(x: Tensor) -> Any:
     """The only element, as a Python number."""
     if x.numel() != 1:
         raise ValueError(f"a tensor of shape {x.shape} is not one number; reduce it or index it")
-    return read(x).item()
+    return read(x, np.ndarray.item)
 
 
 def tolist(x: Tensor) -> Any:
     """The value, as nested lists of Python numbers."""
-    return read(x).tolist()
+    return read(x, np.ndarray.tolist)
 
 
 def as_bool(x: Tensor) -> bool:
@@ -91,7 +91,7 @@ def contains(x: Tensor, element: Operand) -> bool:
 def as_array(x: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
     if copy is False:
         raise ValueError("a Tensor cannot become an array without a copy")
-    return np.array(read(x), dtype)
+    return read(x, lambda data: np.array(data, dtype))
 
 
 def dlpack(x: Tensor, **options: Any) -> Any:
@@ -107,7 +107,7 @@ def dlpack_device(x: Tensor) -> tuple[int, int]:
 
 def pickled(x: Tensor) -> tuple[Any, ...]:
     """Pickling and copying keep the value, being a parameter and the gradient, but no history."""
-    data = read(x).reshape(-1).view(np.uint8).tobytes()
+    data = read(x, np.ndarray.tobytes)
     return unpickle, (data, x.dtype, x.shape, value_of(x).leaf is not None, x.grad)
 
 

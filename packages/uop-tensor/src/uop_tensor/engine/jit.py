@@ -65,7 +65,8 @@ def _as_data(argument: Any) -> Any:
 
 
 def _hashes_by_identity(x: Any) -> bool:
-    return type(x).__hash__ is object.__hash__
+    kind: Any = type(x)
+    return kind.__hash__ is object.__hash__
 
 
 class _Call:

@@ -33,10 +33,6 @@ class Block:
         self.array, self.home = array, home
         self.node: UOp | None = None
 
-    def __del__(self) -> None:
-        if self.home is not None:
-            self.home.append(self.array)
-
     def as_node(self, shape: tuple[int, ...]) -> UOp:
         """This data as a leaf of a graph. That may outlive the block, so it is never recycled."""
         if self.node is None:
@@ -47,6 +43,14 @@ class Block:
         return self.node
 
 
+class _PooledBlock(Block):
+    __slots__ = ()
+
+    def __del__(self) -> None:
+        if self.home is not None:
+            self.home.append(self.array)
+
+
 def allocate(dtype: DType, size: int) -> Block:
     """A block of `size` elements, with anything in it."""
     nbytes = size * dtype.itemsize
@@ -54,7 +58,7 @@ def allocate(dtype: DType, size: int) -> Block:
         return Block(np.empty(size, dtype.numpy))
     if home := _idle.get((dtype, size)):
         try:
-            return Block(home.pop(), home)
+            return _PooledBlock(home.pop(), home)
         except IndexError:  # another thread took it
             pass
     _release(nbytes)
@@ -63,7 +67,9 @@ def allocate(dtype: DType, size: int) -> Block:
     raw = np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     array = raw[start : start + nbytes].view(dtype.numpy)
-    return Block(array, _idle.setdefault((dtype, size), []) if nbytes <= LARGEST_POOLED else None)
+    if nbytes > LARGEST_POOLED:
+        return Block(array)
+    return _PooledBlock(array, _idle.setdefault((dtype, size), []))
 
 
 def scalar_block(number: Scalar, dtype: DType) -> Block:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
@@ -20,6 +20,8 @@ from uop_tensor.engine.value import Value
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
+
+R = TypeVar("R")
 
 MOST_ASSIGNS = 4  # to one tensor in one step, before they are computed without being asked for
 MOST_PENDING = 4096
@@ -74,12 +76,12 @@ def _run(
         _take_back(isinstance(error, _FAULTS))
         raise
     for root, block in zip(roots, blocks, strict=True):
-        root.block = block
+        root.fill(block)
     for target, new in updates:
         rebind(target, new)
     # Last, since what history is worth keeping depends on which parameters have moved on.
-    for root, block in zip(roots, blocks, strict=True):
-        root.fill(block)
+    for root in roots:
+        root.trim_history()
 
 
 def _take_back(faulted: bool) -> None:
@@ -93,6 +95,7 @@ def _take_back(faulted: bool) -> None:
         try:
             for root, block in zip(roots, compute(roots), strict=True):
                 root.fill(block)
+                root.trim_history()
         except _FAULTS:
             undone += [p for p in assigns if p.epoch >= epoch]
             break
@@ -104,16 +107,16 @@ def _take_back(faulted: bool) -> None:
             rebind(target, before[p.new])
 
 
-def read(tensor: Tensor) -> NDArray[Any]:
-    """A tensor's data, in its shape: not a copy, and valid while the tensor keeps this value."""
+def read(tensor: Tensor, use: Callable[[NDArray[Any]], R]) -> R:
+    """`use(the tensor's data)`. Until that returns, no other thread can recycle the memory."""
     value = value_of(tensor)
     if value.block is None:
         if state.symbolic:  # only a constant has a value here; for any other this raises
-            value.block = compute([value])[0]
+            value.fill(compute([value])[0])
         else:
             realize([value])
     assert value.block is not None
-    return value.block.array.reshape(value.type[1])
+    return use(value.block.array.reshape(value.type[1]))
 
 
 def fitted(target: Tensor, new: Tensor) -> Value:

@@ -182,7 +182,7 @@ class Replay:
         for k, (recipe, places) in self.history.items():
             value = results[k]._value
             value.op, value.src, value.tracked = recipe, tuple([values[j] for j in places]), True
-            value.fill(blocks[self.results[k]])
+            value.trim_history()
         for effect in self.effects:
             effect()
         if type(self.shape_of_result) is Slot:

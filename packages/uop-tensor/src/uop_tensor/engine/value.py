@@ -54,6 +54,8 @@ class Leaf:
 
     def retire(self) -> None:
         self.retired = True
+        if not self.readers:
+            return
         for reader in list(self.readers):
             if (value := reader()) and not any(leaf.is_current for leaf in value.reaches):
                 value.forget_history()
@@ -116,7 +118,12 @@ class Value:
 
     def fill(self, block: Block) -> None:
         """Become data. Everything already recorded on top of this value now starts from it."""
-        self.block, self.depth = block, 0
+        if self.block is None:  # else another thread was first, and may be reading its block
+            self.block = block
+        self.depth = 0
+
+    def trim_history(self) -> None:
+        """Once filled, keep `src` only if a gradient could still be asked of it."""
         if self.leaf is not None or not self.tracked:
             self.src = ()
             return

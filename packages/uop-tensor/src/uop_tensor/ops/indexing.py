@@ -140,7 +140,7 @@ def _width(item: Any) -> int:
 def _host_mask(mask: Tensor) -> Any:
     if state.symbolic and any(x.block is None for x in Walk([value_of(mask)]).inputs):
         raise JitError("a shape cannot depend on data under `jit`: use where or masked_fill")
-    return read(mask)
+    return read(mask, np.ndarray.copy)
 
 
 def _stride(x: UOp, steps: Shape, shape: Shape) -> UOp:
