@@ -121,6 +121,7 @@ def test_plot(train):
     [
         ("--steps -1", "0 or more"),
         ("--batch-size 0", "1 or more"),
+        ("--batch-size 9000000000000000000", "at most"),
         ("--lr nan", "expected a number"),
         ("--model vgg", "softmax"),
         ("--data mnsit", "expected sample, mnist"),
