@@ -48,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"steps to take now (default: {DEFAULT_STEPS}, or what an interrupted run has left)",
     )
-    add("--batch-size", type=_at_least(1, int), metavar="N", help=f"default: {DEFAULT_BATCH}")
+    add(
+        "--batch-size", type=_at_least(1, int, 2**31), metavar="N", help=f"default: {DEFAULT_BATCH}"
+    )
     add("--lr", type=_at_least(0, float), help=f"AdamW's learning rate (default: {rates})")
     add("--seed", type=_at_least(0, int), help="for the weights and the batches (default: 0)")
     add("--save", type=Path, metavar="FILE", help="write a checkpoint at the end, or on Ctrl-C")
@@ -82,15 +84,19 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _at_least(least: int, kind: Callable[[str], float]) -> Callable[[str], float]:
+def _at_least(
+    least: int, kind: Callable[[str], float], most: int = 2**64
+) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
-            if least <= (value := kind(text)) < 2**63:
-                return value
+            value = kind(text)
         except ValueError:
-            pass
+            value = math.nan
+        if least <= value <= most:
+            return value
         what = "a whole number" if kind is int else "a number"
-        raise argparse.ArgumentTypeError(f"expected {what}, {least} or more; got {text!r}")
+        bound = f"at most {most:,}" if value > most else f"{least} or more"
+        raise argparse.ArgumentTypeError(f"expected {what}, {bound}; got {text!r}")
 
     return parse
 
