@@ -39,7 +39,7 @@ from uop_ir.walk import substitute, toposort, transform
 def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
     """Compile `graph` with the stages and settings in force, ready to run on its buffers."""
     debug = settings().debug
-    whole, constants = _arrays_as_buffers(graph)
+    whole, constants = arrays_as_buffers(graph)
     plan, context, hazards = make_plan(whole, default_numerics=default_numerics)
     if debug >= 3:
         print(format_plan(plan), end="", file=sys.stderr)
@@ -61,15 +61,16 @@ def make_plan(
     default_numerics: Numerics = "exact",
     portable: bool = False,
     checks: bool = True,
+    target: Target | None = None,
 ) -> tuple[Plan, Context, tuple[Hazard, ...]]:
     """The plan that the renderer is to get, its context, and what each fault code means.
 
     `portable` asks for the renderer's portable target. Without `checks` the program is trusted
-    not to fault, and its asserts are dropped.
+    not to fault, and its asserts are dropped. A `target` stands in for the renderer's own.
     """
     context = replace(settings().context(default_numerics), portable=portable)
     context = replace(context, threads=1) if portable else context
-    context = replace(context, target=_target(context))
+    context = replace(context, target=target or _target(context))
     graph = prepare(graph, context, declared_ops(stage("kernelizer")), checks)
     plan = call_stage("kernelizer", graph, context)
     verify_plan(plan, graph, ops=context.target.ops, who=describe("kernelizer"))
@@ -181,7 +182,7 @@ def _expand_math(graph: Graph, context: Context) -> Graph:
     return graph.with_roots(transform(lower_elementwise(graph.roots, MATH_OPS, context), inside))
 
 
-def _arrays_as_buffers(graph: Graph) -> tuple[Graph, tuple[NDArray[Any], ...]]:
+def arrays_as_buffers(graph: Graph) -> tuple[Graph, tuple[NDArray[Any], ...]]:
     """`graph` with a further buffer in place of each ARRAY, and the contents of those buffers."""
     _verify_roots(graph)
     arrays = [u for u in toposort(graph.roots) if u.op is Op.ARRAY]

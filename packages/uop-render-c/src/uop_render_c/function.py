@@ -33,6 +33,11 @@ class Function:
     count: int | None
     has_checks: bool
 
+    @property
+    def scratch_offsets(self) -> list[int]:
+        """Where each of `scratch` starts, in bytes, and last the room that they all take."""
+        return offsets_of([alloc.size * alloc.dtype.itemsize for alloc in self.scratch])
+
 
 class Call(NamedTuple):
     """A function, the kernel that it is part of, and its buffers' places in `plan.buffers`."""

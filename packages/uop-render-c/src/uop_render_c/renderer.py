@@ -11,18 +11,19 @@ import os
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from uop_ir import Context, Op, Plan, Storage, Target, UOp
+from uop_ir import Context, Op, Plan, Target
 from uop_ir.ops import EXTRA_ALU_OPS, MATH_OPS
+from uop_ir.ports import Exporter
 from uop_ir.stages import API_VERSION
 from uop_render_c import cpu
 from uop_render_c.elementwise import element_of
-from uop_render_c.function import Call, Function, calls_of, offsets_of
+from uop_render_c.function import Call, Function, calls_of
 from uop_render_c.library import fixed_source, prelude
 
 # What follows this line needs only what precedes the first one, so it can be compiled apart.
 CUT = "\n/* ---- uop: cut ---- */\n"
 
-_STANDARD_TYPES = {
+STANDARD_TYPES = {
     **{"bool": "bool", "f32": "float", "f64": "double"},
     **{"u8": "uint8_t", "u16": "uint16_t", "i32": "int32_t", "i64": "int64_t"},
 }
@@ -40,6 +41,12 @@ class _Renderer:
         ops = self.ops | {Op.PREFETCH}
         return Target(*cpu.vector_unit(), threads=True, ops=ops, cores=os.cpu_count() or 1)
 
+    @property
+    def export(self) -> Exporter:
+        from uop_render_c.export import export  # which imports this module
+
+        return export
+
     def __call__(self, plan: Plan, context: Context, /) -> str:
         calls = calls_of(plan, context)
         functions = list(dict.fromkeys(call.function for call in calls))
@@ -53,10 +60,6 @@ class _Renderer:
 render = _Renderer()
 
 
-def _bytes(memory: UOp | Storage) -> int:
-    return memory.size * memory.dtype.itemsize
-
-
 def _wrapped(items: Iterable[object]) -> str:
     text = ", ".join(map(str, items))
     return textwrap.fill(text, 100, initial_indent="  ", subsequent_indent="  ")
@@ -65,18 +68,20 @@ def _wrapped(items: Iterable[object]) -> str:
 # ---- For a runtime
 
 
-def _task(function: Function) -> str:
-    """The function behind the one signature that the table and the pool know."""
+def task_body(function: Function) -> str:
+    """A call of the function, behind the one signature that the table and the pool know."""
     args = [f"args[{k}]" for k in range(len(function.buffers))]
-    offsets = offsets_of([_bytes(alloc) for alloc in function.scratch])
-    args += [f"(void *)(scratch + {offset})" for offset in offsets[:-1]]
+    args += [f"(void *)(scratch + {offset})" for offset in function.scratch_offsets[:-1]]
     call = f"{function.name}({', '.join(args + ['begin', 'end'] * (function.count is not None))})"
-    body = f"return {call};" if function.has_checks else f"{call}; return -1;"
-    return f"UOP_TASK({function.name}_task) {{ {body} }}"
+    return f"return {call};" if function.has_checks else f"{call}; return -1;"
+
+
+def _task(function: Function) -> str:
+    return f"UOP_TASK({function.name}_task) {{ {task_body(function)} }}"
 
 
 def _table(calls: Sequence[Call], functions: Sequence[Function]) -> str:
-    scratch = max((offsets_of([*map(_bytes, f.scratch)])[-1] for f in functions), default=0)
+    scratch = max((f.scratch_offsets[-1] for f in functions), default=0)
     steps: list[str] = []
     args: list[int] = []
     for function, kernel, buffers in calls:
@@ -108,7 +113,7 @@ def _kernel(plan: Plan, calls: Sequence[Call], functions: Sequence[Function]) ->
     for k, (name, storage) in enumerate(zip(names, plan.buffers, strict=True)):
         element = element_of(storage.dtype)
         if storage.slot is not None:
-            params.append(f"{_STANDARD_TYPES[element]} *{name}")
+            params.append(f"{STANDARD_TYPES[element]} *{name}")
             lines += [f"(void){name};"] * (k not in used)
         elif k in used:
             statics.append(f"static {element} {name}[{max(storage.size, 1)}];")

@@ -9,3 +9,7 @@ class GradientError(UopError, ValueError, RuntimeError):
 
 class JitError(UopError, RuntimeError):
     """Something that a `jit` function cannot do."""
+
+
+class ExportError(UopError, RuntimeError):
+    """Something that an exported function cannot do."""

@@ -7,6 +7,7 @@ position with a key inside the kernel. The key is made of a seed and a count of 
 from __future__ import annotations
 
 import operator
+import os
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -27,6 +28,8 @@ class _Generators:
 
 
 _shared = _Generators()
+if hasattr(os, "register_at_fork"):  # the thread that holds the lock does not exist in a child
+    os.register_at_fork(after_in_child=lambda: setattr(_shared, "lock", threading.Lock()))
 
 
 def manual_seed(seed: int) -> None:
@@ -79,6 +82,11 @@ def take_back() -> None:
         if state.draws and state.draws[1] == _shared.counter:
             _shared.counter = state.draws[0]
     state.draws.clear()
+
+
+def kernel_state() -> tuple[int, int]:
+    """The seed and the counter that the next key will be made of."""
+    return _shared.seed, _shared.counter
 
 
 def random_state() -> dict[str, Any]:

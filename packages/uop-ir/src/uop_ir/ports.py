@@ -1,0 +1,49 @@
+"""What a front end tells a renderer that is to export a program.
+
+Exporting is an optional part of the renderer's contract: an attribute `export` like `Exporter`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from numpy.typing import NDArray
+
+from uop_ir.dtype import DType
+from uop_ir.graph import Graph
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    """What one of a graph's buffers is to the caller of the exported program.
+
+    An "input" is an argument, with an example in `data`. A "weight" stays from call to call, and
+    starts as `data`. An "output" is a result. A "hidden" buffer is written and not returned; once
+    every check has passed, it is copied over the port that it `replaces`, if any.
+    """
+
+    role: Literal["input", "weight", "output", "hidden"]
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    data: NDArray[Any] | None = None
+    replaces: Port | None = None
+
+
+class Exporter(Protocol):
+    def __call__(
+        self,
+        graph: Graph,
+        ports: Sequence[Port],
+        folder: Path,
+        /,
+        *,
+        name: str,
+        target: str,
+        threads: int,
+        embed: bool,
+    ) -> list[Path]:
+        """Write `graph`, which has a buffer for each port, as files that need no Python."""

@@ -1,0 +1,105 @@
+"""From a function and example inputs to a graph, and a port for each of its buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from uop_ir import Graph
+from uop_ir.ports import Port
+from uop_tensor.engine.captures import Reach
+from uop_tensor.engine.handle import state, value_of
+from uop_tensor.engine.replay import map_leaves
+from uop_tensor.engine.run import array_of, graph_of
+from uop_tensor.engine.value import Value, Walk
+from uop_tensor.errors import ExportError
+from uop_tensor.exporting.host import StandaloneTrace
+from uop_tensor.exporting.names import leaves, parameter_names, paths
+from uop_tensor.internal import adopt, peek
+from uop_tensor.tensor import Tensor
+
+
+def program_of(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Graph, list[Port]]:
+    if state.symbolic:
+        raise ExportError("export: call it outside the jitted function")
+    args = [map_leaves(x, _fresh) for x in examples]
+    named = zip(parameter_names(function, len(args)), args, strict=True)
+    inputs = [(n, x) for name, arg in named for n, x in leaves(arg, name) if isinstance(x, Tensor)]
+    roots = [function, *args]
+    trace, results = _trace(function, args, [x for _, x in inputs])
+    reach = Reach(roots)
+    _check_repeatable(trace, reach)
+
+    names = paths(reach, roots)
+    for tensor, owner, attribute in trace.lifted.values():
+        names[id(tensor)] = f"{names.get(id(owner), '')}.{attribute}"
+    updated = [x for x in trace.outsiders if x.assigned]
+    values = [*(value for _, value in results), *(x.stand_in._value for x in updated)]
+    checked = [x for x in dict.fromkeys(trace.wanted) if x not in values]
+    if not results and not updated:
+        raise ExportError("export: the function returns no tensor, and changes none")
+    walk = Walk([*values, *checked])
+
+    given: dict[Value, Port] = {}
+    for x in trace.outsiders:
+        if x.position < len(inputs):
+            name = inputs[x.position][0]
+            given[x.placeholder] = Port("input", name, *x.placeholder.type, peek(x.tensor))
+        elif x.assigned or x.placeholder in walk.inputs:
+            name = names.get(id(x.tensor)) or "weight"
+            given[x.placeholder] = Port("weight", name, *x.placeholder.type, peek(x.tensor))
+    for value in walk.inputs:
+        if value not in given:
+            given[value] = Port("weight", "constant", *value.type, array_of(value))
+    ports = [
+        *given.values(),
+        *(Port("output", name, *value.type) for name, value in results),
+        *(Port("hidden", "", *x.placeholder.type, replaces=given[x.placeholder]) for x in updated),
+        *(Port("hidden", "", *value.type) for value in checked),
+    ]
+    return graph_of(walk, list(given)), ports
+
+
+def _fresh(x: Any) -> Any:
+    """An example is only an example, even if it is given twice or is also a captured tensor."""
+    if isinstance(x, Tensor):
+        return adopt(np.array(peek(x)), x.requires_grad)
+    return Tensor(x) if isinstance(x, np.ndarray | np.generic) else x
+
+
+def _trace(
+    function: Callable[..., Any], args: list[Any], inputs: list[Tensor]
+) -> tuple[StandaloneTrace, list[tuple[str, Value]]]:
+    trace, training = StandaloneTrace(), state.training
+    state.trace, state.symbolic = trace, True
+    try:
+        stand_ins = {id(x): trace.admit(x).stand_in for x in inputs}
+        result = function(*map_leaves(args, lambda x: stand_ins.get(id(x), x)))
+        trace.finish()
+        found = [(name, x) for name, x in leaves(result, "") if x is not None]
+        for _, x in found:
+            if not isinstance(x, Tensor):
+                raise ExportError(
+                    f"export: the function returns a {type(x).__name__}. Return tensors, alone or "
+                    "in tuples, lists, dicts or dataclasses"
+                )
+        return trace, [(name, value_of(x)) for name, x in found]
+    finally:
+        state.trace, state.symbolic, state.training = None, False, training
+
+
+def _check_repeatable(trace: StandaloneTrace, reach: Reach) -> None:
+    """Refuse a function whose second call would differ from its first in more than data."""
+    if any(x in reach for x in trace.own.values()):
+        raise ExportError(
+            "export: the function stores a new tensor outside itself, which C cannot repeat. "
+            "Return the tensor, or assign() it to one that exists"
+        )
+    for x in trace.outsiders:
+        if x.grad_read and (x.tensor._grad is not None or x.stand_in._grad is not None):
+            raise ExportError(
+                "export: the function uses gradients left from before the call. "
+                "Start the step with opt.zero_grad()"
+            )
