@@ -3,8 +3,8 @@
     python benchmarks/compare.py                     # everything
     python benchmarks/compare.py conv softmax -r 5   # some workloads, or `main` or `shapes`
 
-Each measurement is a process of its own. A ratio is the time of the fastest of PyTorch eager, JAX
-and NumPy divided by ours, within one round; the tables give its median and range over the rounds.
+Each peer runs in processes of its own. A ratio is the time of the fastest of PyTorch eager, JAX and
+NumPy divided by ours, within one round; the tables give its median and range over the rounds.
 Outputs are compared whole, and a difference ends the run. Leave the machine otherwise idle.
 """
 
@@ -44,6 +44,7 @@ class Runner:
         self.folder, self.args = folder, args
         self.results: dict[tuple[str, str], list[Figures]] = defaultdict(list)
         self.cache = folder
+        self.standing: dict[str, subprocess.Popen[str]] = {}
 
     def empty_cache(self) -> None:
         self.cache = Path(tempfile.mkdtemp(dir=self.folder))
@@ -68,11 +69,30 @@ class Runner:
                 raise SystemExit(f"{' '.join(map(str, command))} failed:\n{errors.read()}")
         return output, {"wall_ms": seconds * 1e3, "peak_mb": usage.ru_maxrss / 1024}
 
+    def ask(self, peer: str, workload: str, path: Path) -> Figures:
+        """Measure in the peer's standing process, to save importing it for each of many shapes."""
+        if peer not in self.standing:
+            flags = (f"--seconds={self.args.seconds / 3}", f"--output={path}")
+            command, pipe = (
+                [sys.executable, HERE / "measure.py", peer, "-", *flags],
+                subprocess.PIPE,
+            )
+            env = os.environ | {"UOP_CACHE": str(self.folder)}
+            self.standing[peer] = subprocess.Popen(
+                command, env=env, text=True, stdin=pipe, stdout=pipe
+            )
+        time.sleep(0.15)  # for the last peer's threads to stop spinning
+        print(workload, file=self.standing[peer].stdin, flush=True)
+        return json.loads(self.standing[peer].stdout.readline() or sys.exit(f"{peer} failed"))
+
     def measure(self, peer: str, workload: str, label: str | None = None) -> np.ndarray:
         path = self.folder / "output.npy"
         flags = (f"--seconds={self.args.seconds}", f"--output={path}")
-        output, process = self.execute(HERE / "measure.py", peer, workload, *flags)
-        figures = {"ms": process["wall_ms"]} | process | json.loads(output.splitlines()[-1])
+        if workload in OTHER_SHAPES:
+            figures = self.ask(peer, workload, path)
+        else:
+            output, process = self.execute(HERE / "measure.py", peer, workload, *flags)
+            figures = {"ms": process["wall_ms"]} | process | json.loads(output.splitlines()[-1])
         self.results[workload, label or peer].append(figures)
         print(f"{workload} {label or peer}: {figures['ms']:.4g} ms", file=sys.stderr)
         return np.load(path)
@@ -205,6 +225,8 @@ def main() -> None:
         for number in range(args.rounds):
             for workload in workloads:
                 runner.round(workload, first=number == 0)
+        for process in runner.standing.values():
+            process.communicate()
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in RIVALS)
     print(f"{platform.machine()}, 2 threads, peak {peaks[0]:.0f} GFLOP/s and {peaks[1]:.0f} GB/s.")
     print(f"Python {platform.python_version()}, {versions}; {args.rounds} rounds.\n")

@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import statistics
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -82,11 +83,16 @@ def bench(name: str, workload: str, seconds: float) -> Result:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=[*PEERS, "transformers"])
-    parser.add_argument("workload", choices=[*MODELS, *KERNELS, *OTHER_SHAPES, "mnist", "gpt2"])
+    names = [*MODELS, *KERNELS, *OTHER_SHAPES, "mnist", "gpt2"]
+    parser.add_argument(
+        "workload", choices=[*names, "-"], help="- reads one from each line of stdin"
+    )
     parser.add_argument("--seconds", type=float, default=1.0)
     parser.add_argument("--output", type=Path, help="save the result here, as .npy")
     args = parser.parse_args()
-    figures, result = bench(args.peer, args.workload, args.seconds)
-    if args.output:
-        np.save(args.output, result)
-    print(json.dumps(figures))
+    for workload in map(str.strip, sys.stdin) if args.workload == "-" else [args.workload]:
+        rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
+        figures, result = bench(args.peer, workload, args.seconds)
+        if args.output:
+            np.save(args.output, result)
+        print(json.dumps(figures), flush=True)

@@ -14,7 +14,7 @@
 enum {
   MOST_THREADS = 256,
   CHUNKS_PER_SHARE = 8,
-  SPIN_NANOSECONDS = 200000, /* longer than most gaps between kernels, and between steps */
+  SPIN_NANOSECONDS = 1000000, /* longer than the Python between two steps of a plain loop */
 };
 
 /* The state is one word: a job's number, its thread count, whether it may still be joined, and
