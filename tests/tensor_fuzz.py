@@ -2,7 +2,7 @@
 
 In `exact` numerics the bits must be the same. In `fast`, each f32 or f64 result must be within
 
-    2^-15 * max(1, largest |float64 result|) + 32 * (largest error of the interpreter in f32)
+    2^-15 * max(1, largest |float64 result|) + 32 * (largest error of `exact` numerics)
 
 of the same program in float64. The second term measures how badly the program is conditioned.
 
@@ -170,30 +170,38 @@ def compiled(programs, setup):
 
 
 def interpreted(program, numerics, wide=False):
-    values = [t.uop for t in program(program.tensors(wide), wide)]
+    with uop_ir.options(numerics=numerics):
+        values = [t.uop for t in program(program.tensors(wide), wide)]
     return uop_ir.evaluate(values, uop_ir.Context(numerics))
 
 
 def difference(program, results, numerics):
     """How `results` fall short for `program`, or None."""
-    wanted = interpreted(program, numerics)
-    truths = interpreted(program, numerics, wide=True) if numerics == "fast" else wanted
-    for k, (got, want, truth) in enumerate(zip(results, wanted, truths, strict=True)):
-        if got.shape != want.shape:
-            return f"result {k}: expected the shape {want.shape}, found {got.shape}"
-        got, want, truth = (np.ravel(x) for x in (got, want.astype(got.dtype), truth))
+    truths = interpreted(program, numerics, wide=numerics == "fast")
+    for k, (got, truth) in enumerate(zip(results, truths, strict=True)):
+        if got.shape != truth.shape:
+            return f"result {k}: expected the shape {truth.shape}, found {got.shape}"
+        got, truth = got.ravel(), truth.ravel()
         if numerics == "fast" and got.dtype.kind == "f":
-            finite = np.isfinite(truth) & np.isfinite(want)
-            bound = 2.0**-15 * abs(truth[finite]).max(initial=1)
-            bound += 32 * abs(want - truth)[finite].max(initial=0)
-            right = np.where(finite, abs(got - truth) <= bound, got == want)
+            wrong = too_far(got, truth, truth)
+            if wrong.any():  # the bound's second term is seldom needed
+                wrong = too_far(got, truth, interpreted(program, "exact")[k].ravel())
         else:
-            right = got.view(f"u{got.itemsize}") == want.view(f"u{got.itemsize}")
-        wrong = np.flatnonzero(~right & ((got == got) | (want == want)))
-        if wrong.size:
-            j, count = wrong[0], f"{wrong.size} of {got.size} differ"
+            bits = f"u{got.itemsize}"
+            wrong = got.view(bits) != truth.astype(got.dtype).view(bits)
+            wrong &= (got == got) | (truth == truth)
+        if wrong.any():
+            j, count = wrong.argmax(), f"{wrong.sum()} of {got.size} differ"
             return f"result {k}, element {j}: expected {truth[j]}, found {got[j]} ({count})"
     return None
+
+
+def too_far(got, truth, plain):
+    finite = np.isfinite(truth) & np.isfinite(plain)
+    bound = 2.0**-15 * abs(truth[finite]).max(initial=1)
+    bound += 32 * abs(plain - truth)[finite].max(initial=0)
+    same = (got == plain) | (np.isnan(got) & np.isnan(plain))
+    return ~((finite & (abs(got - truth) <= bound)) | same)
 
 
 def failures(programs, setup):

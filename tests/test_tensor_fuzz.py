@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 from tensor_fuzz import Setup, can_sanitize, failures
-from tensor_programs import DTYPES, generate
+from tensor_program_parts import DTYPES
+from tensor_programs import generate
 
 import uop_ir
 from uop_ir import Op, UOp
