@@ -74,8 +74,9 @@ def _label(node: UOp, names: Mapping[UOp, str]) -> str:
     if (constant := constant_text(node)) is not None:
         return constant
     operands = [constant_text(x) or "·" for x in node.src]
-    shows_operands = len(operands) <= 3 and set(operands) - {"·"}
-    return f"{node.op} {', '.join(operands) if shows_operands else detail_of(node)}".strip()
+    if len(operands) <= 3 and set(operands) - {"·"}:
+        return f"{node.op}({', '.join(operands)})"
+    return f"{node.op} {detail_of(node)}".strip()
 
 
 def type_of(node: UOp) -> str:

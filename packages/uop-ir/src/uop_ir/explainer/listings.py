@@ -25,12 +25,17 @@ def listings_of(distinct: Sequence[Kernel], compiled: Compiled) -> list[dict[str
             functions[int(match[1])].append(match[0])
     return [
         {
-            "before": format_kernel(kernel.note.unscheduled()) if kernel.note.unscheduled else None,
-            "after": format_kernel(kernel),
+            "before": _loops(kernel.note.unscheduled()) if kernel.note.unscheduled else None,
+            "after": _loops(kernel),
             "source": "\n\n".join(functions[k]) or _rendered_alone(kernel, compiled),
         }
         for k, kernel in enumerate(distinct)
     ]
+
+
+def _loops(kernel: Kernel) -> str:
+    """With all its scratch declared on one line, so that the loops are in sight."""
+    return re.sub(r"\n(?=a\d+: )", ", ", format_kernel(kernel))
 
 
 def _rendered_alone(kernel: Kernel, compiled: Compiled) -> str:

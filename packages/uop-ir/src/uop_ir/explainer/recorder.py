@@ -6,6 +6,7 @@ itself is the usual one, and a program that runs only once is still timed warm.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import linecache
 import os
@@ -19,8 +20,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir.compiled import Compiled
-from uop_ir.errors import FaultError
+from uop_ir.config import KINDS, Given
+from uop_ir.errors import FaultError, UopError
 from uop_ir.node import UOp
+from uop_ir.registry import load_stage
 
 LEAST_TRIALS, MOST_TRIALS, TRIAL_SECONDS = 3, 30, 0.5
 _OUR_PACKAGES = ("uop_ir", "uop_tensor", "contextlib")
@@ -28,9 +31,13 @@ _OUR_PACKAGES = ("uop_ir", "uop_tensor", "contextlib")
 
 @dataclass
 class Step:
-    """A program that ran, and the line that first ran it. A fault leaves it without `seconds`."""
+    """A program that ran, and the line that first ran it. A fault leaves it without `seconds`.
+
+    `stages` made it. They are held as objects, since a script's own lose their names when it ends.
+    """
 
     compiled: Compiled
+    stages: dict[str, Any]
     place: str
     line: str
     runs: int = 0
@@ -48,7 +55,8 @@ class Recorder:
 
     def __call__(self, compiled: Compiled, buffers: Sequence[NDArray[Any]]) -> None:
         with self._lock:
-            step = self.steps.get(compiled) or Step(compiled, *_users_line())
+            if (step := self.steps.get(compiled)) is None:
+                step = Step(compiled, _stages_of(compiled), *_users_line())
             if not step.seconds:
                 try:
                     step.seconds = time_kernels(compiled, buffers)
@@ -79,6 +87,15 @@ def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
     copy = raw[-raw.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def _stages_of(compiled: Compiled) -> dict[str, Any]:
+    stages = {kind: getattr(compiled._settings, kind, "default") for kind in KINDS}
+    for kind, choice in stages.items():
+        if choice != "default":
+            with contextlib.suppress(UopError):  # one that was never needed may not load
+                stages[kind] = load_stage(kind, choice)
+    return {kind: x.stage if isinstance(x, Given) else x for kind, x in stages.items()}
 
 
 def _users_line() -> tuple[str, str]:

@@ -6,24 +6,27 @@ preparing its graph once more, under the settings that it was compiled with.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 from uop_ir.compiled import Compiled
-from uop_ir.config import KINDS, Given, options, settings
-from uop_ir.driver import _arrays_as_buffers, prepare
+from uop_ir.config import KINDS, options
+from uop_ir.driver import arrays_as_buffers, prepare
 from uop_ir.explainer.graphs import boxes_of
 from uop_ir.explainer.listings import listings_of
 from uop_ir.explainer.recorder import Recorder, Step
 from uop_ir.explainer.rewrites import rules_fired
 from uop_ir.explainer.roofs import measure_roofs
 from uop_ir.node import UOp
+from uop_ir.ops import ELEMENTWISE_OPS, Op
 from uop_ir.plan import Kernel, Note, Plan
-from uop_ir.registry import declared_ops, is_swapped, stage, stage_name
+from uop_ir.registry import declared_ops, stage
 from uop_ir.rewrite import record_rewrites
+from uop_ir.walk import toposort
 
 MOST_STEPS = 24  # A large one adds about a megabyte to the page.
+_ARITHMETIC = ELEMENTWISE_OPS - {Op.CAST, Op.BITCAST}
 
 
 def report(recorder: Recorder) -> dict[str, Any]:
@@ -43,19 +46,20 @@ def _step(step: Step, names: Mapping[UOp, str]) -> dict[str, Any]:
     for kernel in plan.kernels:
         first.setdefault((kernel.params, kernel.body), kernel)
     listing = {key: k for k, key in enumerate(first)}
-    with _as_when_made(compiled), record_rewrites(private=True) as firings:
-        whole, _ = _arrays_as_buffers(compiled.graph)
+    as_when_made = options(**step.stages, numerics=context.numerics, opt=context.opt, debug=0)
+    with as_when_made, record_rewrites(private=True) as firings:
+        whole, _ = arrays_as_buffers(compiled.graph)
         graph = prepare(whole, context, declared_ops(stage("kernelizer")))
         rewrites = rules_fired(firings)
         listings = listings_of(list(first.values()), compiled)
-        swapped = {kind: stage_name(kind) for kind in KINDS if is_swapped(kind)}
 
+    chosen = {kind: getattr(compiled._settings, kind, "default") for kind in KINDS}
     boxes = boxes_of([kernel.note for kernel in plan.kernels], names)
     kernels = [
         {
             "name": kernel.name,
             "ops": kernel.note.ops,
-            "flops": int(kernel.note.flops),
+            "flops": int(kernel.note.flops) or _count_flops(kernel),
             "bytes": sum(p.size * p.dtype.itemsize for p in kernel.params),
             "seconds": step.seconds[k] if step.seconds else 0.0,
             "listing": listing[kernel.params, kernel.body],
@@ -73,7 +77,7 @@ def _step(step: Step, names: Mapping[UOp, str]) -> dict[str, Any]:
         "numerics": context.numerics,
         "opt": context.opt,
         "threads": context.threads,
-        "swapped": swapped,
+        "swapped": {kind: str(choice) for kind, choice in chosen.items() if choice != "default"},
         "temporaries": sum(s.size * s.dtype.itemsize for s in plan.buffers if s.slot is None),
         "kernels": kernels,
         # If the kernelizer does not say which nodes a kernel computes, the graph is drawn uncut.
@@ -85,11 +89,20 @@ def _step(step: Step, names: Mapping[UOp, str]) -> dict[str, Any]:
     }
 
 
-def _as_when_made(compiled: Compiled) -> AbstractContextManager[None]:
-    then = compiled._settings or settings()
-    chosen = {kind: getattr(then, kind) for kind in KINDS}
-    stages: dict[str, Any] = {k: x.stage if isinstance(x, Given) else x for k, x in chosen.items()}
-    return options(**stages, numerics=compiled.context.numerics, opt=then.opt, debug=0)
+def _count_flops(kernel: Kernel) -> int:
+    """The float ops that a kernel's loops run, or 0 if that depends on a loop of varying count."""
+    total, pending = 0, [(statement, 1.0) for statement in kernel.body]
+    while pending:
+        statement, times = pending.pop()
+        if statement.op is Op.END:
+            (count,) = statement.src[-1].src
+            times *= max(count.arg, 0) if count.op is Op.CONST else math.nan
+            pending += [(inner, times) for inner in statement.src[:-1]]
+        elif ops := sum(u.op in _ARITHMETIC and u.dtype.is_float for u in toposort([statement])):
+            if not math.isfinite(times * ops):
+                return 0
+            total += int(times * ops)
+    return total
 
 
 def _params(kernel: Kernel, compiled: Compiled, names: Mapping[UOp, str]) -> list[list[str]]:

@@ -4,7 +4,7 @@ const TOKENS = new RegExp([
   /(?<comment>\/\*.*?\*\/)/,
   /\b(?<axis>thread|vector|unroll)(?=\()/,
   /\b(?<keyword>for|in|if|else|static|const|void|return|restrict|check|range)\b/,
-  /\b(?<type>(?:[fiu]|bf)(?:8|16|32|64)(?:x\d+)?|bool|int)\b/,
+  /\b(?<type>(?:u8|u16|b?f16|[fiu](?:32|64))(?:x\d+)?|bool|int)\b/,
   /\b(?<number>\d[\w.]*)/,
 ].map((part) => part.source).join("|"), "g");
 const MOST_COLOURED = 60000; // characters; more would make selecting a kernel slow
@@ -36,7 +36,7 @@ function drawRewrites(step) {
   const rules = step.rewrites.map(({ rule, reason, count: fired, examples }) => {
     const others = fired - sum(examples.map((example) => example[3]));
     const rows = examples.map(([before, after, type, times]) =>
-      html("tr", {}, [`${times}×`, before, "→", after, type].map((text) => html("td", {}, text))));
+      tableRow([`${times}×`, before, "→", after, type]));
     return html("details", { open: step.rewrites.length < 4 ? "" : undefined },
       html("summary", {}, html("b", {}, `${fired}×`), html("code", {}, rule), reason),
       html("table", {}, rows),

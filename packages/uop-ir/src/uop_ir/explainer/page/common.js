@@ -50,8 +50,11 @@ function scaled(x, units) {
 const timeText = (seconds) => (seconds ? scaled(seconds * 1e6, ["µs", "ms", "s"]) : "–");
 const bytesText = (bytes) => scaled(bytes, ["B", "kB", "MB", "GB"]);
 const flopsText = (flops) => scaled(flops, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"]);
-const rateText = (amount, seconds) => (seconds ? rounded(amount / seconds / 1e9) : "–");
+const rateText = (amount, seconds) => (amount && seconds ? rounded(amount / seconds / 1e9) : "–");
+
+const tableRow = (cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell)));
 
 function figures(pairs) {
-  return pairs.map(([value, label]) => html("div", {}, html("dt", {}, label), html("dd", {}, value)));
+  return pairs.map(([value, label]) =>
+    html("div", {}, html("dt", {}, label), html("dd", {}, value)));
 }

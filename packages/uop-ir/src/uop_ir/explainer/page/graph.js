@@ -5,9 +5,11 @@ const BOX_HEIGHT = 32;
 const CHARACTER = 6.7; // pixels, in the boxes' monospace font
 const PADDING = 12;
 const HEADING = 20;
+const CROWD = 30; // kernels; among more, only the selected one has its long edges drawn
 const view = { drawing: null, zoom: 1, width: 0, height: 0, frames: [] };
 
 const textWidth = (...lines) => largest(lines.map((line) => line.length)) * CHARACTER + 16;
+const marksOf = (kernel) => (kernel.uncut ? { "--hue": hueOf(kernel) } : standsFor(kernel));
 
 function makeBox(kernel, label, type, extra = {}) {
   label = shorten(label, 34);
@@ -15,21 +17,33 @@ function makeBox(kernel, label, type, extra = {}) {
   return { kernel, label, type, width, height: BOX_HEIGHT, parents: [], inputs: [], ...extra };
 }
 
-// The boxes of one kernel. `find(kernel, index)` gives the boxes that stand for an operand.
-function boxesOf(kernel, known, find) {
+// The boxes of one kernel, with a stub for each value that it reads from another. `known[k][j]`
+// holds the boxes that stand for op j of kernel k, if that kernel is drawn; this one's are added.
+function boxesOf(kernels, kernel, known) {
   const boxes = [];
-  known[kernel.number] = [];
+  const stubs = new Map();
+  const own = (known[kernel.number] = []);
+  const stubFor = (k, j) => {
+    if (!stubs.has(`${k} ${j}`)) {
+      const { label, type } = kernels[k].boxes[j];
+      const text = `from ${k}: ${label.replace(/ ?\(.*/, "")}`;
+      const extra = { stub: true, inputs: known[k]?.[j] ?? [] };
+      stubs.set(`${k} ${j}`, makeBox(kernels[k], text, type, extra));
+    }
+    return stubs.get(`${k} ${j}`);
+  };
   for (const [index, op] of kernel.boxes.entries()) {
-    const inputs = [...new Set(op.src.flatMap(([k, j]) => known[k]?.[j] ?? find(k, j)))];
+    const operands = op.src.flatMap(([k, j]) => (k === kernel.number ? own[j] : stubFor(k, j)));
+    const inputs = [...new Set(operands)];
     if (op.kind === "movement" && !op.why && inputs.length && !byId("movement").checked) {
-      known[kernel.number][index] = inputs;
+      own[index] = inputs;
       continue;
     }
     const label = op.name ? `${op.name} = ${op.label}` : op.label;
     boxes.push(makeBox(kernel, label, op.type, { op, index, inputs }));
-    known[kernel.number][index] = [boxes.at(-1)];
+    own[index] = [boxes.at(-1)];
   }
-  return boxes;
+  return [...stubs.values(), ...boxes];
 }
 
 function makeFrame(kernel, boxes) {
@@ -46,28 +60,21 @@ function makeFrame(kernel, boxes) {
 
 function wholeStep(kernels) {
   const known = [];
-  const frames = kernels.map((kernel) => makeFrame(kernel, boxesOf(kernel, known, () => [])));
+  const frames = kernels.map((kernel) => makeFrame(kernel, boxesOf(kernels, kernel, known)));
   for (const frame of frames) frame.parents = frame.kernel.needs.map((k) => frames[k]);
   return { frames, size: layOut(frames, 24, 30) };
 }
 
 function oneKernel(kernels, kernel) {
-  const stubs = new Map();
-  const stubFor = (k, j) => {
-    const { label, type } = kernels[k].boxes[j];
-    const stub = makeBox(kernels[k], `${k} · ${label}`, type, { stub: true });
-    if (!stubs.has(`${k} ${j}`)) stubs.set(`${k} ${j}`, stub);
-    return [stubs.get(`${k} ${j}`)];
-  };
   const known = [];
-  const boxes = boxesOf(kernel, known, stubFor);
+  const boxes = boxesOf(kernels, kernel, known);
   const readers = kernel.feeds.map((k) => {
     const read = kernels[k].boxes.flatMap((op) => op.src).filter(([j]) => j === kernel.number);
     const inputs = [...new Set(read.flatMap(([j, index]) => known[j][index]))];
     return makeBox(kernels[k], "read by", titleOf(kernels[k]), { stub: true, inputs });
   });
   const linked = readers.filter((reader) => reader.inputs.length);
-  const frame = makeFrame(kernel, [...stubs.values(), ...boxes, ...linked]);
+  const frame = makeFrame(kernel, [...boxes, ...linked]);
   frame.parents = [];
   return { frames: [frame], size: layOut([frame], 0, 0) };
 }
@@ -81,14 +88,14 @@ function drawEdge(from, to) {
   const bow = skips ? side * Math.min(from.width / 2 + 30 + (y1 - y0) / 10, 150) : 0;
   const bend = Math.min((y1 - y0) / 2, skips ? 14 : 120);
   const d = `M${x0},${y0}C${x0 + bow},${y0 + bend} ${x1 + bow},${y1 - bend} ${x1},${y1}`;
-  const crosses = from.kernel !== to.kernel;
+  const crosses = !inside || to.stub;
   const far = !inside && y1 - y0 > 900;
   return svg("path", {
     d,
     class: `edge${crosses ? " cut" : ""}${far ? " far" : ""}`,
     "--hue": hueOf(from.kernel),
     "data-from": crosses ? from.kernel.number : undefined,
-    "data-to": crosses ? to.kernel.number : undefined,
+    "data-to": crosses ? (inside ? to : to.frame).kernel.number : undefined,
   });
 }
 
@@ -97,7 +104,7 @@ function drawBox(box) {
   const attributes = {
     class: `box ${box.stub ? "stub" : op.kind}${op?.why ? " stored" : ""}`,
     transform: `translate(${box.x},${box.y})`,
-    ...(box.kernel.uncut ? {} : standsFor(box.kernel)),
+    ...marksOf(box.kernel),
     "data-box": box.index,
     "data-tip": op && `${op.label}  ${op.type}${op.why ? `\nStored, because ${op.why}.` : ""}`,
   };
@@ -109,9 +116,15 @@ function drawBox(box) {
 
 function drawFrame({ kernel, title, x, y, width, height }) {
   const place = { class: "frame", transform: `translate(${x - width / 2},${y})` };
-  return svg("g", { ...place, ...(kernel.uncut ? {} : standsFor(kernel)) },
+  return svg("g", { ...place, ...marksOf(kernel) },
     svg("rect", { width, height, rx: 10 }),
     svg("text", { x: PADDING, y: 18 }, title));
+}
+
+// From a distance, where no label can be read, a frame shows its kernel's number.
+function drawNumber({ kernel, x, y, width, height }) {
+  const place = { x: x - width / 2 + PADDING, y: y + height - PADDING };
+  return svg("text", { class: "number", ...place, "--hue": hueOf(kernel) }, String(kernel.number));
 }
 
 function drawGraph(step, selected) {
@@ -128,12 +141,15 @@ function drawGraph(step, selected) {
   view.drawing = svg("svg", { viewBox: `-20 -12 ${view.width} ${view.height}` },
     frames.map(drawFrame),
     boxes.flatMap((box) => box.inputs.map((input) => drawEdge(input, box))),
-    boxes.map(drawBox));
+    boxes.map(drawBox),
+    uncut ? [] : frames.map(drawNumber));
+  view.drawing.classList.toggle("crowded", frames.length > CROWD);
   replace("graph", view.drawing);
   byId("scope").disabled = Boolean(uncut);
   byId("graph-hint").textContent = uncut
     ? "The kernelizer's notes name no nodes, so the graph is drawn uncut."
-    : "Solid boxes are stored: the cuts. Dashed ones are other kernels'. Drag to pan.";
+    : "Drag to pan. Solid boxes are stored; dashed ones are other kernels'." +
+      (frames.length > CROWD ? " Long edges: selected kernel only." : "");
   setZoom(clamp(fittingZoom(), 0.75, 1.1));
   byId("graph").scrollTo((view.width * view.zoom - byId("graph").clientWidth) / 2, 0);
 }

@@ -51,7 +51,8 @@ function drawArcs(step, listed) {
     const ends = { "data-from": k, "data-to": kernel.number };
     return svg("path", { d, class: "arc", ...ends, "--hue": hueOf(step.kernels[k]) });
   }));
-  const dots = listed.map((k) => svg("circle", { cx: x, cy: y.get(k.number), r: 5, "--hue": hueOf(k) }));
+  const dots = listed.map((k) =>
+    svg("circle", { cx: x, cy: y.get(k.number), r: 5, "--hue": hueOf(k) }));
   return svg("svg", { width: GUTTER, height: listed.length * ROW }, arcs, dots);
 }
 
@@ -59,9 +60,11 @@ function drawDetail(step, kernel) {
   replace("detail-head", kernel && html("h2", {}, "Kernel"), kernel && chip(kernel));
   if (!kernel) return replace("detail");
   const twins = step.kernels.filter((other) => other.listing === kernel.listing);
-  const part = (title, ...body) => body.flat().length ? [html("h3", {}, title), ...body.flat()] : [];
-  const chips = (numbers) => numbers.map((k) => chip(step.kernels[k], String(k)));
-  const shared = `Same code, ${shareText(step, sum(twins.map((k) => k.seconds)))} of the step in all`;
+  const together = shareText(step, sum(twins.map((twin) => twin.seconds)));
+  const work = kernel.flops ? flopsText(kernel.flops) : "Works";
+  const links = (title, numbers) => numbers.length > 0 &&
+    html("div", { class: "links" },
+      html("h3", {}, title), numbers.map((k) => chip(step.kernels[k], String(k))));
   replace("detail",
     html("dl", {}, figures([
       [timeText(kernel.seconds), "time"],
@@ -69,24 +72,29 @@ function drawDetail(step, kernel) {
       [rateText(kernel.flops, kernel.seconds), "GFLOP/s"],
       [rateText(kernel.bytes, kernel.seconds), "GB/s"],
     ])),
-    part("Why it is cut here", reasonsOf(kernel)),
-    part("Reads from", chips(kernel.needs)),
-    part("Read by", chips(kernel.feeds)),
-    part(shared, twins.length > 1 ? chips(twins.map((twin) => twin.number)) : []),
-    part(`${flopsText(kernel.flops)} on ${bytesText(kernel.bytes)}`,
-      html("table", {}, kernel.params.map((cells, k) =>
-        html("tr", {}, [`b${k}`, ...cells].map((cell) => html("td", {}, cell)))))));
+    html("h3", {}, "Why it is cut here"),
+    reasonsOf(step, kernel),
+    links("Reads from", kernel.needs),
+    links("Read by", kernel.feeds),
+    twins.length > 1 && links(`Same code, ${together} in all`, twins.map((twin) => twin.number)),
+    html("h3", {}, `${work} on ${bytesText(kernel.bytes)}`),
+    html("table", {}, kernel.params.map((cells, k) => tableRow([`b${k}`, ...cells]))));
   byId("detail").scrollTop = 0;
 }
 
-// The values that a kernel stores, under each reason for storing one.
-function reasonsOf(kernel) {
-  const byReason = new Map();
-  for (const [index, op] of kernel.boxes.entries()) {
-    if (!op.why) continue;
-    if (!byReason.has(op.why)) byReason.set(op.why, []);
+// The values that a kernel stores, under each reason. Those that other kernels read come first.
+function reasonsOf(step, kernel) {
+  const reads = (k, index) =>
+    step.kernels[k].boxes.some((op) => op.src.some(([j, i]) => j === kernel.number && i === index));
+  const stored = kernel.boxes
+    .map((op, index) => op.why && { op, index, to: kernel.feeds.filter((k) => reads(k, index)) })
+    .filter(Boolean)
+    .sort((a, b) => Math.sign(b.to.length) - Math.sign(a.to.length));
+  const byReason = new Map(stored.map(({ op }) => [op.why, []]));
+  for (const { op, index, to } of stored) {
+    const text = `${op.name ?? op.label} ${op.type}${to.length ? ` → ${to.join(", ")}` : ""}`;
     const attributes = { class: "value", "--hue": hueOf(kernel), "data-reveal": index };
-    byReason.get(op.why).push(html("button", attributes, `${op.name ?? op.label} ${op.type}`));
+    byReason.get(op.why).push(html("button", attributes, shorten(text, 60)));
   }
   if (!byReason.size) {
     const text = kernel.boxes.length
@@ -95,5 +103,5 @@ function reasonsOf(kernel) {
     return html("p", { class: "reason" }, text);
   }
   return [...byReason].map(([why, values]) =>
-    html("p", { class: "reason" }, values, html("span", {}, `Stored, because ${why}.`)));
+    html("p", { class: "reason" }, html("span", {}, `Stored, because ${why}:`), values));
 }

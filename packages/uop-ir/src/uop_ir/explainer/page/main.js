@@ -1,7 +1,8 @@
 // The page's state, which is a step and one of its kernels, and all that changes it.
 
 const state = { step: null, kernel: null, listed: [], tab: "code" };
-const SMALL_GRAPH = 40; // ops; up to this many, all are shown at first
+// Up to so many ops, the graph starts with the whole step, and with its movement ops.
+const [SMALL_GRAPH, TINY_GRAPH] = [500, 20];
 
 function complete(step) {
   step.seconds = sum(step.kernels.map((kernel) => kernel.seconds));
@@ -25,9 +26,9 @@ function showStep(step, kernel = mostBy(step.kernels, (k) => k.seconds)) {
   byId("filter").value = "";
   const ops = (step.uncut ?? step.kernels.flatMap((k) => k.boxes)).length;
   byId("scope").value = ops <= SMALL_GRAPH ? "step" : "kernel";
-  byId("movement").checked = ops <= SMALL_GRAPH / 2;
+  byId("movement").checked = ops <= TINY_GRAPH;
   replace("totals", figures([
-    [timeText(step.seconds), "a run"],
+    [timeText(step.seconds), "per run"],
     [rateText(sum(step.kernels.map((k) => k.flops)), step.seconds), "GFLOP/s"],
     [String(step.kernels.length), "kernels"],
     [ops.toLocaleString("en"), "ops"],
@@ -37,7 +38,7 @@ function showStep(step, kernel = mostBy(step.kernels, (k) => k.seconds)) {
   showNotice([
     step.fault && `This step failed a check: ${step.fault}`,
     ...Object.entries(step.swapped).map(([kind, name]) => `The ${kind} is ${name}.`),
-    report.omitted && `${count(report.omitted, "more step")} took less time, and are left out.`,
+    report.omitted && `Left out: ${count(report.omitted, "step")} that took less time.`,
   ]);
   drawStrip(step);
   state.listed = drawList(step);
@@ -57,6 +58,12 @@ function select(kernel, reveal = true) {
   drawCode(step, kernel);
   markSelection();
   history.replaceState(null, "", `#${report.steps.indexOf(step)}/${kernel?.number ?? ""}`);
+}
+
+function redrawGraph() {
+  drawGraph(state.step, state.kernel);
+  revealInGraph(state.kernel);
+  markSelection();
 }
 
 function markSelection() {
@@ -117,7 +124,8 @@ function showTip({ target, clientX, clientY, buttons }) {
 // The address ends in #step/kernel, so a link can point at a kernel.
 function followAddress() {
   const [, s, k] = location.hash.match(/^#(\d+)\/(\d*)$/) ?? [];
-  const step = report.steps[s] ?? mostBy(report.steps, (x) => (x.fault ? 1e9 : x.runs * x.seconds));
+  const interest = (step) => (step.fault ? Infinity : step.runs * step.seconds);
+  const step = report.steps[s] ?? mostBy(report.steps, interest);
   showStep(step, step.kernels[k]);
 }
 
@@ -125,7 +133,7 @@ function start() {
   byId("steps").hidden = !report.steps.some((step) => step.place);
   if (!report.steps.length) {
     byId("main").hidden = true;
-    return showNotice(["No compiled program ran. A tensor is computed when it is realized or read."]);
+    return showNotice(["No compiled program ran. A tensor runs when it is realized or read."]);
   }
   report.steps.forEach(complete);
   replace("steps", report.steps.map((step) => {
@@ -138,13 +146,16 @@ function start() {
     markSelection();
     byId("list").scrollTop = 0;
   };
-  byId("scope").onchange = byId("movement").onchange = () => {
-    drawGraph(state.step, state.kernel);
-    revealInGraph(state.kernel);
-    markSelection();
-  };
+  byId("scope").onchange = byId("movement").onchange = redrawGraph;
   for (const tab of document.querySelectorAll("[role=tab]")) {
     tab.onclick = () => showTab(state.step, (state.tab = tab.getAttribute("aria-controls")));
+  }
+  for (const button of document.querySelectorAll(".enlarge")) {
+    button.onclick = () => {
+      const enlarged = button.closest(".panel").classList.toggle("enlarged");
+      button.textContent = enlarged ? "Restore" : "Enlarge";
+      redrawGraph();
+    };
   }
   listenToGraph();
   document.addEventListener("click", onClick);
