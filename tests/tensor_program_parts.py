@@ -19,7 +19,7 @@ DTYPES = ["bool", "u8", "i32", "i64", "f16", "bf16", "f32", "f64"]
 SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 11, 13, 15, 16, 17, 23, 31, 32, 33, 63, 64, 65]
 LENGTHS = [47, 64, 67, 95, 96, 97, 101, 112, 127, 128, 129, 131, 160, 193]
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-40, 3e38, -1.0, 0.5, 2.5]
-MOST_ELEMENTS, MOST_PRODUCTS = 200_000, 1_500_000
+MOST_ELEMENTS, MOST_PRODUCTS = 260_000, 2_500_000
 
 
 @dataclass

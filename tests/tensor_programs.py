@@ -17,6 +17,8 @@ from tensor_program_parts import (
     UnsuitedError,
 )
 
+import uop_ir
+
 # Each of these is well conditioned for any finite operand.
 SMOOTH = """{}.tanh() {}.sigmoid() {}.gelu() {}.silu() {}.erf() (-{}.square()).exp() {}.tanh().sin()
     ({}.square()+1).log() ({}.square()+1).rsqrt() ({}.square()+0.5).sqrt() {}.sigmoid().log1p()
@@ -35,7 +37,8 @@ def generate(seed, numerics):
 class Writer(Builder):
     def write(self, mid_sized):
         if mid_sized:
-            start = self.pick([self.rows, self.rows, self.attention, self.images, self.long])
+            starts = [self.rows, self.attention, self.images, self.product] * 2 + [self.long]
+            start = self.pick(starts + [self.attention] * (not self.exact))
             x, count = start(), self.random.randint(1, 4)
             steps = [self.normalize] * 3 + [self.matmul, self.binary, self.unary] * 2
             steps += [self.move, self.reduce, self.mask, self.join]
@@ -271,22 +274,38 @@ class Writer(Builder):
         x = self.operand(shape[:: self.pick([1, -1])], self.dtype())
         return self.attempt(self.pick([self.reduce, self.matmul, self.normalize]), x)
 
+    def product(self):
+        """A matrix product that is too deep, or has too many outputs, for one block."""
+        m, n = self.pick(SIZES[8:] + LENGTHS[:4]), self.pick(SIZES[8:])
+        k = min(self.pick([300, 513, 777, 1100, 2500]), MOST_PRODUCTS // (m * n))
+        if self.chance(0.2):
+            m, k, n = self.pick([401, 512]), self.pick([1, 3, 8]), self.pick([496, 503])
+        x, y = self.operand((m, k)), self.operand((k, n))
+        x = self.attempt(self.unary, x) if self.chance(0.3) else x
+        return self.let(f"{x} @ {y}", self.summed(x, y))
+
     def attention(self):
         batch, width = self.pick([(), (1,), (2,), (3,), (2, 2)]), self.pick([4, 7, 8, 16, 17])
-        m = self.pick(LENGTHS[2:])
+        m = self.pick(LENGTHS[3:])
         n = self.pick([m, m, self.pick(LENGTHS)])
         q, k, v = (self.operand((*batch, size, width)) for size in (m, n, n))
         if self.chance(0.4):
             how = "is_causal=True" if self.chance(0.6) else f"mask={self.triangle(m, n)}"
             return self.let(f"{q}.scaled_dot_product_attention({k}, {v}, {how})", ROUNDED)
         scores, mask = self.let(f"{q} @ {k}.T * 0.25", self.summed(q, k)), self.triangle(m, n)
+        scores = self.operand((*batch, m, n)) if self.chance(0.2) else scores
         forms = ["{0}.where({1}, -30).softmax()", "({1} + {0}.where(0.0, -1e9 * {2})).softmax()"]
         forms += ["({0} | {3}).where({1}, -inf).softmax()", "{0}.where({1}.sigmoid(), 0)"]
-        forms += ["{0}.where({1}, 0)", "{0}.where({1}, -inf).softmax()" if self.exact else forms[2]]
+        forms += ["{0}.where({1}, 0)", "{0}.where({1}, -9).log_softmax()"]
+        if self.exact or self.is_never_empty(mask):
+            forms += ["{0}.where({1}, -inf).softmax()", "{1}.masked_fill(~{0}, -inf).softmax()"] * 2
         first = f"(Tensor.arange({n}) == 0)"  # so that no row is wholly masked
         text = self.pick(forms).format(mask, scores, f"~{first}", first)
         weights = self.let(text, ROUNDED)
         return self.let(f"{weights} @ {v}", ROUNDED) if self.chance(0.8) else weights
+
+    def is_never_empty(self, mask):
+        return uop_ir.evaluate([self.names[mask].uop])[0].any(-1).all()
 
     def images(self):
         sides = [self.pick([5, 7, 8, 9, 12, 14, 17]) for _ in range(2)]

@@ -25,7 +25,7 @@ MODULES = [
     *("uop_ir", "uop_ir.cli", "uop_ir.expander", "uop_ir.fuzz", "uop_kernelize", "uop_render_c"),
     *("uop_tensor", "uop_tensor.nn", "uop_tensor.distributed", "uop_data"),
 ]
-PROTOCOLS = {f"__{side}{name}__" for name in dir(operator) for side in ("", "r")} | {
+PROTOCOLS = {f"__{side}{name.strip('_')}__" for name in dir(operator) for side in ("", "r")} | {
     *("__call__", "__len__", "__iter__", "__bool__", "__int__", "__float__", "__array__"),
     *("__dlpack__", "__enter__", "__exit__"),
 }
