@@ -39,7 +39,10 @@ class Writer(Builder):
         if mid_sized:
             starts = [self.rows, self.attention, self.images, self.product] * 2 + [self.long]
             start = self.pick(starts + [self.attention] * (not self.exact))
-            x, count = start(), self.random.randint(1, 4)
+            try:
+                x, count = start(), self.random.randint(1, 4)
+            except UnsuitedError:
+                return self.write(mid_sized)
             steps = [self.normalize] * 3 + [self.matmul, self.binary, self.unary] * 2
             steps += [self.move, self.reduce, self.mask, self.join]
         else:
