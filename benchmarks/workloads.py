@@ -99,8 +99,11 @@ OTHER_SHAPES: dict[str, tuple[Fn, list[tuple[int, ...]]]] = {
     "softmax_transposed": (lambda o, x: o.softmax(x.T), [(1024, 2048)]),
     "layernorm_primes": _like("layernorm", (3001, 769), (769,), (769,)),
     "layernorm_short": _like("layernorm", (50021, 37), (37,), (37,)),
+    "layernorm_long": _like("layernorm", (307, 10007), (10007,), (10007,)),
+    "conv_single": _like("conv", (1, 64, 56, 56), (64, 64, 3, 3), (64,)),
+    "matmul_at_skinny": (lambda o, a, b: a.T @ b, [(4096, 16), (4096, 1024)]),
     "gelu_prime": _like("gelu_chain", (1000003,)),
     "attention_primes": _like("attention", *[(3, 5, 331, 47)] * 3),
     "attention_short": _like("attention", *[(32, 8, 37, 32)] * 3),
-    "attention_long": _like("attention", *[(1, 2, 2048, 64)] * 3),
+    "attention_long": _like("attention", *[(1, 1, 4096, 64)] * 3),
 }

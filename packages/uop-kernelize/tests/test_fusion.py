@@ -46,7 +46,7 @@ def test_textbook_softmax_is_three_kernels_of_plain_loops():
 
 
 @pytest.mark.parametrize("f", [softmax, layer_norm])
-@pytest.mark.parametrize("shape", [(512, 512), (509, 1021), (7, 61, 300)])
+@pytest.mark.parametrize("shape", [(512, 512), (509, 1021), (7, 61, 300), (64, 9001)])
 def test_a_chain_of_row_reductions_is_one_kernel_with_its_gradient(f, shape):
     x = data(*shape)
     y = f(x)
@@ -55,7 +55,7 @@ def test_a_chain_of_row_reductions_is_one_kernel_with_its_gradient(f, shape):
         assert (len(plan.kernels), temporaries(plan)) == (1, [])
 
 
-@pytest.mark.parametrize("length", [256, 251])
+@pytest.mark.parametrize("length", [64, 256, 251, 4099])
 def test_attention_stores_no_scores(length):
     plan = plan_of(attention(*(data(2, 4, length, 32) for _ in range(3))))
     assert (len(plan.kernels), temporaries(plan)) == (1, [])

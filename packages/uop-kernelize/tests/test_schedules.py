@@ -65,6 +65,7 @@ PROGRAMS = {
     "maxima": lambda: [fold(data(5, 41, 7), Op.MAX, *axes) for axes in ([0], [1], [0, 2], [2, 1])],
     "int_product": lambda: [fold(data(5, 19, dtype=np.int32) * 2 + 1, Op.MUL, 1)],
     "long_sum": lambda: [fold(data(4099), Op.ADD, 0), fold(data(67, 2, 53), Op.ADD, 0, 2)],
+    "long_rows": lambda: [fold(data(2, 8209), Op.ADD, 1)],
     "matmul": lambda: [matmul(data(13, 7), data(7, 19)) + broadcast(data(19), (13, 19))],
     "matmul_deep": lambda: [matmul(data(3, 263), data(263, 9))],
     "matmul_transposed": lambda: [swap(matmul(swap(data(11, 9)), swap(data(17, 11))))],

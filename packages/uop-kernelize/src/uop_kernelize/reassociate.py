@@ -18,6 +18,8 @@ from uop_ir import Context, Graph, Op, UOp, transform
 
 # The longest reduction that is left whole, and the length of the pieces of a longer one.
 LONGEST, PIECE = 2048, 1024
+# A row is summed in many lanes, each of which takes few of its terms, so it may be longer.
+LONGEST_ROW = 8192
 # A contraction sums in blocks by itself, so it is cut only if that yields few partial results.
 LONGEST_CONTRACTION, FEW_OUTPUTS = 1 << 16, 4096
 # Order does not affect the accuracy of a maximum or of integers: they are cut only for threads.
@@ -77,7 +79,13 @@ def _is_long(node: UOp) -> bool:
         return length > (LONGEST if node.size <= FEW_OUTPUTS else LONGEST_CONTRACTION)
     if _any_order(node):
         return length > LONGEST_EXACT and node.size <= FEW_OUTPUTS
-    return length > LONGEST
+    return length > (LONGEST_ROW if _folds_rows(node) else LONGEST)
+
+
+def _folds_rows(node: UOp) -> bool:
+    """Whether a reduction has several outputs, and takes away its operand's last axes."""
+    x = node.src[0]
+    return node.size > 1 and x.op is Op.PERMUTE and min(x.arg[: node.arg.pop]) == len(node.shape)
 
 
 def _shorten(node: UOp) -> UOp:
@@ -97,7 +105,12 @@ def _shorten(node: UOp) -> UOp:
         x = x.reshape((*x.shape[:cut], extent // take, take, *x.shape[cut + 1 :]))
         outer, inner = range(cut + 1), range(cut + 1, pop + 1)
         kept = range(pop + 1, len(x.shape))
-        node = x.permute([*inner, *outer, *kept]).reduce(op, len(inner)).reduce(op, len(outer))
+        if _folds_rows(node) and not _is_product(node.src[0]):  # a row's parts stay together
+            parts = x.permute([*inner, *kept, *outer]).reduce(op, len(inner))
+            parts = parts.permute([*range(len(kept), len(parts.shape)), *range(len(kept))])
+        else:
+            parts = x.permute([*inner, *outer, *kept]).reduce(op, len(inner))
+        node = parts.reduce(op, len(outer))
     for leftover in leftovers:
         node = node.apply(leftover.arg.op, leftover)
     return node

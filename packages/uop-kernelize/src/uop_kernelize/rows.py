@@ -108,20 +108,24 @@ def _join(first: Group, second: Group) -> Group | None:
     # A contraction that is tiled already loses nothing when steps of other kinds join it.
     with_products = [group for group in (first, second) if any(map(Product.of, group.nests))]
     if not (len(with_products) == 1 and with_products[0].tiling) and not any(
-        all(_is_worth_keeping(block, step) for step in steps) for block in shared
+        _is_worth_keeping(block, steps) for block in shared
     ):
         return None
     tiling = next(_tilings(Group(steps), counts), None)
     return Group(steps, counts, tiling) if tiling else None
 
 
-def _is_worth_keeping(block: UOp, step: Step) -> bool:
-    """A contraction schedules better alone, unless `block` is most of the memory it touches."""
-    nest = step.work
-    if block not in step.reads + step.writes or not isinstance(nest, Nest) or not Product.of(nest):
-        return True
-    others = (view for view in nest.reads + nest.writes if view.src[0] is not block)
-    return all(2 * _footprint(view) <= block.size for view in others)
+def _is_worth_keeping(block: UOp, steps: tuple[Step, ...]) -> bool:
+    """Contractions schedule better alone, unless they are batches or `block` dwarfs the rest."""
+    users = (step.work for step in steps if block in step.reads + step.writes)
+    products = {nest: p for nest in users if isinstance(nest, Nest) and (p := Product.of(nest))}
+    batches = (volume(nest.axes) // volume(a + b) for nest, (_, (a, b)) in products.items())
+    others = (
+        view for nest in products for view in nest.reads + nest.writes if view.src[0] is not block
+    )
+    return all(n >= MIN_TILES for n in batches) or all(
+        2 * _footprint(view) <= block.size for view in others
+    )
 
 
 def _footprint(view: UOp) -> int:
