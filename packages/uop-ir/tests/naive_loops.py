@@ -64,7 +64,7 @@ class Naive:
 
     def place(self, line):
         own = self.around(line)
-        uses = [self.around(u) for u in self.lines if line in u.args]
+        uses = [set() if u.op == "range" else self.around(u) for u in self.lines if line in u.args]
         if line.op == "load" and uses and (store := self.stores.get(self.version(line.args[0]))):
             shared = set.intersection(*uses)
             if len(shared) > len(own) and shared <= self.around(store):

@@ -67,6 +67,11 @@ def test_every_line_of_the_file_decides_where_a_load_runs(update, more, expected
     assert outputs(ACCUMULATE.format(update) + more) == [[expected]]
 
 
+@pytest.mark.parametrize(("update", "expected"), [("add %i 0", 9), ("add %x %i", 19)])
+def test_a_loop_may_overwrite_the_count_that_it_loaded(update, expected):
+    assert outputs(ACCUMULATE.format(update).replace("range 3", "range %x")) == [[expected]]
+
+
 def test_a_load_used_only_by_an_inner_loop_that_does_not_write_it_stays_outside():
     text = """
     %b = buffer 2 dtype=i32 slot=0 data=[5 0]

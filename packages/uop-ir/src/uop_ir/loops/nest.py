@@ -154,7 +154,8 @@ class Nest:
         shared: dict[UOp, frozenset[UOp]] = {}
         for node in self.nodes:
             for load in (x for x in node.src if x.op is Op.LOAD):
-                ranges = self.open.get(node, _NONE)
+                # A loop's count is needed before the loop, so that use is outside it.
+                ranges = _NONE if node.op is Op.RANGE else self.open.get(node, _NONE)
                 here = frozenset(r for loop in ranges for r in self._around.get(loop, ()))
                 shared[load] = shared.get(load, here) & here
         for load, loops in shared.items():
