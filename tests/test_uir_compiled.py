@@ -99,6 +99,14 @@ WITH_FOR = {
     "old_value": pair(4) + "%x = load %a; %pin = detach %x; %i = range 4; %j = sub 3 %i;"
     "%e = index %x %j; %v = shrink %a %i shape=[]; %s = store %v %e; %l = end %s %i;"
     "%a1 = after %a %l",
+    "overwritten_count": pair(4) + "%v = shrink %a 1 shape=[]; %n = load %v; %i = range %n;"
+    "%y = add %n %i; %s = store %v %y; %l = end %s %i; %a1 = after %a %l",
+    # Once `mul %new 0` is simplified away, nothing says that the loop writes %t.
+    "dropped_version": pair(1) + "%t = alloc 1 dtype=i32; %t0 = shrink %t 0 shape=[];"
+    "%i = range 3; %s = store %t0 %i; %u = store %a0 %i; %l = end %s %u %i; %t1 = after %t %l;"
+    "%a1 = after %a %l; %tl = load %t1; %new = index %tl 0; %al = load %a1; %two = index %al 0;"
+    "%zero = mul %new 0; %y = add %two %zero; %old = load %t0; %z = add %y %old; %x = stack %z;"
+    + into_b("%x"),
     "math_matmul": pair(4096) + "%l = load %a; %f = cast %l dtype=f32;"
     "%m = reshape %f shape=[64 64]; %s = sin %m; %r = sqrt %m; %p = matmul %s %r; %q = exp %s;"
     "%y = matmul %p %q; %t = reduce %y op=add pop=2; %g = gradient %t %s;"

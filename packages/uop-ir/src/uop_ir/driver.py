@@ -26,6 +26,7 @@ from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_elementwise, lower_pla
 from uop_ir.lower.empty import remove_empty_values
 from uop_ir.lower.faults import make_faults_explicit
 from uop_ir.lower.structural import lower_structural
+from uop_ir.lower.writes import isolate_lost_writes
 from uop_ir.node import UOp
 from uop_ir.ops import MATH_OPS, STRUCTURAL_OPS, Hazard, Op
 from uop_ir.plan import Plan
@@ -110,7 +111,10 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
     if any(0 in u.shape for u in nodes):
         graph = remove_empty_values(graph)
     graph = graph.with_roots([root for root in simplify(graph.roots, context) if _matters(root)])
-    unknown = _ops_in(graph.roots) - ops
+    present = _ops_in(graph.roots)
+    if Op.KERNEL in present:
+        graph = isolate_lost_writes(graph)
+    unknown = present - ops
     if unknown & LOWERABLE_OPS:
         lowered = lower_elementwise(graph.roots, LOWERABLE_OPS - ops, context)
         graph = graph.with_roots(lowered)

@@ -18,6 +18,7 @@ from collections.abc import Iterable
 from uop_ir.dtype import dtypes
 from uop_ir.graph import Graph, version_of
 from uop_ir.loops.nest import Nest, RuleError
+from uop_ir.lower.writes import isolate_lost_writes
 from uop_ir.node import UOp
 from uop_ir.ops import ELEMENTWISE_OPS, Hazard, Op
 from uop_ir.plan import Kernel, Note
@@ -48,23 +49,15 @@ def lower_loops(graph: Graph, *, others: Iterable[UOp] = ()) -> Graph:
     for node in nodes:
         if loops := nest.loops(node):
             inside[nest.ends[loops[0]]].append(node)
-    kept = {node.src for node in nodes if node.op is Op.AFTER}
-    numbers = itertools.count(1 + max((u.arg for u in nest.nodes if u.op is Op.ALLOC), default=0))
 
     new: dict[UOp, UOp] = {}
     for node in (u for u in nodes if not nest.loops(u)):
         if node.op is Op.END:
             builder = _KernelBuilder(nest, [*inside[node], node], position)
-            operands = [new[x] for x in builder.params]
-            for k, x in enumerate(builder.params):
-                if x in builder.written and (x, node) not in kept:
-                    # No version comes of these stores, so only the loop itself may see them.
-                    copy = UOp.alloc(next(numbers), x.dtype, x.size)
-                    operands[k] = copy.after(copy.store(new[x].load()))
-            new[node] = UOp(Op.KERNEL, tuple(operands), builder.kernel)
+            new[node] = UOp(Op.KERNEL, tuple(new[x] for x in builder.params), builder.kernel)
         else:
             new[node] = node.with_src(tuple([new.get(x, x) for x in node.src]))
-    return graph.with_roots([new[root] for root in graph.roots])
+    return isolate_lost_writes(graph.with_roots([new[root] for root in graph.roots]))
 
 
 class _KernelBuilder:
