@@ -35,7 +35,7 @@ def install(name, scratch):
     venv.create(scratch / name, clear=True, symlinks=True)
     python = scratch / name / "bin" / "python"
     wheels = [next(scratch.glob(f"{n.replace('-', '_')}-*.whl")) for n in with_those_below(name)]
-    tools = project_file(ROOT)["dependency-groups"]["test"]
+    tools = project_file(ROOT)["dependency-groups"]["pytest"]
     subprocess.run(
         [*PIP, "--python", python, "install", "--no-compile", *wheels, *tools], check=True
     )
