@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import uop_ir
+from uop_ir.cli import main
 from uop_ir.lower import calls
 from uop_ir.text import limits
 from uop_tensor import Tensor, dtypes, jit
@@ -222,3 +223,19 @@ def test_inlining_stops_at_its_limit(monkeypatch):
     module = uop_ir.parse(doubling_calls(60))
     with pytest.raises(uop_ir.UopError, match="over 10,000 nodes"):
         uop_ir.make_plan(module.graph(results=[module["y"]]))
+
+
+def test_names_and_paths_never_become_code(tmp_path, monkeypatch, capsys):
+    folder = tmp_path / "é $(touch made) `touch made` '\"; *"
+    folder.mkdir()
+    path = folder / "-x\n#error ??.uir"
+    path.write_text("""# */ #error \\
+        %uop_run = buffer 2 slot=0 dtype=i32 data=[3 4]
+        %float = load %uop_run
+        %return = mul %float %float
+        %sum = reduce %return op=add pop=1
+        %t = assert %sum 25""")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("UOP_CACHE", str(folder))
+    assert main(["run", "--compiled", str(path)]) == 0, capsys.readouterr()
+    assert not list(tmp_path.rglob("made"))

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from uop_tensor.engine import random, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+NOBODY = 65534
 
 
 def train(width):
@@ -106,3 +108,23 @@ def test_plans_and_their_libraries_are_let_go(monkeypatch):
     for n in range(2, 14):
         assert (Tensor(np.ones(n)) * 7.25).sum().item() == n * 7.25
     assert 0 < len(libraries() - before) <= 4
+
+
+def test_a_read_only_home_is_not_needed(monkeypatch):
+    def compute():
+        if not os.geteuid():  # root can write anywhere
+            os.setuid(NOBODY)
+        if not (os.access(uop_ir.__file__, os.R_OK) and os.access(tempfile.gettempdir(), os.W_OK)):
+            sys.exit(77)
+        assert not os.access(home, os.W_OK)
+        assert (Tensor([2]) * 4321).item() == 8642
+
+    with tempfile.TemporaryDirectory() as home:
+        os.chmod(home, 0o555)
+        monkeypatch.setenv("HOME", home)
+        monkeypatch.delenv("UOP_CACHE")
+        monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+        code = exit_code_of_fork(compute)
+        if code == 77:
+            pytest.skip("an ordinary user cannot read this installation")
+        assert (code, os.listdir(home)) == (0, [])
