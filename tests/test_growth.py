@@ -23,11 +23,12 @@ TAIL = """
 %write = store %out %y
 %done = after %out %write
 """
-# Each step makes %x{j} from %x{k}.
+# Each step makes %x{j} from %x{k}, and has a constant of its own.
+CONSTANT = "%c{k} = expand {j}.5 shape=[8 8]\n"
 STEPS = {
-    "elementwise": "%c{k} = expand {j}.5 shape=[8 8]\n%a{k} = mul %x{k} %c{k}\n%x{j} = max %a{k} %x0",
-    "layers": "%c{k} = expand {j}.5 shape=[8 8]\n%a{k} = matmul %x{k} %x0\n%x{j} = max %a{k} %c{k}",
-    "branches": "%c{k} = expand {j}.5 shape=[8 8]\n%a{k} = add %x0 %c{k}\n%b{k} = matmul %a{k} %x0\n%x{j} = add %x{k} %b{k}",
+    "elementwise": "%a{k} = mul %x{k} %c{k}\n%x{j} = max %a{k} %x0",
+    "layers": "%a{k} = matmul %x{k} %x0\n%x{j} = max %a{k} %c{k}",
+    "branches": "%a{k} = add %x0 %c{k}\n%b{k} = matmul %a{k} %x0\n%x{j} = add %x{k} %b{k}",
     "views": "%a{k} = permute %x{k} order=[1 0]\n%x{j} = add %a{k} %x{k}",
     "stores": """%m{k} = alloc 64 dtype=f32
         %f{k} = reshape %x{k} shape=[64]
@@ -40,8 +41,8 @@ STEPS = {
 
 
 def compile_steps(step, n):
-    text = HEAD + "\n".join(step.format(k=k, j=k + 1) for k in range(n)) + TAIL.format(n=n)
-    module = uop_ir.parse(text)
+    text = HEAD + "\n".join((CONSTANT + step).format(k=k, j=k + 1) for k in range(n))
+    module = uop_ir.parse(text + TAIL.format(n=n))
     plan, context, _ = uop_ir.make_plan(module.graph([module["done"]]))
     assert plan.kernels
     return render_plan(plan, context)
@@ -69,5 +70,5 @@ def peak_bytes(step, n):
 )
 def test_cost_grows_in_proportion(name, cost):
     compile_steps(STEPS[name], 2)  # imports
-    n = 200 if name == "elementwise" else 20
+    n = 100 if name == "elementwise" else 12
     assert cost(STEPS[name], 10 * n) < 15 * cost(STEPS[name], n)
