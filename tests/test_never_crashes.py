@@ -11,12 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from exported import build
 
 import uop_ir
 from uop_ir.cli import main
 from uop_ir.lower import calls
 from uop_ir.text import limits
-from uop_tensor import Tensor, dtypes, jit
+from uop_tensor import Tensor, dtypes, export, jit
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and /proc")
 GB = 2**30
@@ -239,3 +240,16 @@ def test_names_and_paths_never_become_code(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("UOP_CACHE", str(folder))
     assert main(["run", "--compiled", str(path)]) == 0, capsys.readouterr()
     assert not list(tmp_path.rglob("made"))
+
+
+def test_a_tensors_name_never_becomes_exported_code(tmp_path):
+    odd = ["*/\n#error weights", '"); é\\', "??/", "%s%n"]
+    weights = {name: Tensor([float(k)]) for k, name in enumerate(odd)}
+
+    def model(x):
+        return {name: x + w for name, w in weights.items()}
+
+    files = export(model, Tensor([10.0]), path=tmp_path)
+    assert not any(b"#error weights" in path.read_bytes() for path in files)
+    printed = subprocess.check_output(build(tmp_path), cwd=tmp_path, text=True)
+    assert [line.split()[-1] for line in printed.splitlines()] == ["10", "11", "12", "13"]
