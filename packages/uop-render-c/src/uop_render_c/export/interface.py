@@ -117,10 +117,10 @@ def header(interface: Interface, arena_bytes: int, about: str) -> str:
         macro = interface.size_macro(port)
         sizes.append(f"#define {macro} {size_of(port)} {note(port)}")
         sizes += [f"#define {macro[:-4]}DIM{k} {n}" for k, n in enumerate(port.shape)]
-    fields = [
-        f"  {type_of(port)} {interface.names[port]}[{max(size_of(port), 1)}]; {note(port)}"
-        for port in interface.weights
-    ]
+    fields = []
+    for port in interface.weights:
+        length = f"[{max(size_of(port), 1)}]" if port.shape else ""
+        fields.append(f"  {type_of(port)} {interface.names[port]}{length}; {note(port)}")
     fields += [f"  uint8_t padding[{interface.padding}];"] * (interface.padding > 0)
     name = interface.name
     embedded = (

@@ -37,8 +37,10 @@ class Source:
         self.copies = [(p.replaces, k) for k, p in enumerate(ports) if p.replaces and bytes_of(p)]
         self.names = [f"m{k}" for k in range(len(plan.buffers))]
         for k, port in enumerate(ports):
-            if port in names:
-                self.names[k] = "weights->" * (port.role == "weight") + names[port]
+            if port.role == "weight":
+                self.names[k] = f"{'' if port.shape else '&'}weights->{names[port]}"
+            elif port in names:
+                self.names[k] = names[port]
         own = [k for k in sorted(self.used) if k >= len(ports) or ports[k] not in names]
         # The extra line keeps temporaries of one size from falling into the same cache sets.
         *starts, self.scratch_offset = offsets_of([self._bytes(k) + ALIGNMENT for k in own])

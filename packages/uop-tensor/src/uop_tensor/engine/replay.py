@@ -12,12 +12,14 @@ import numpy as np
 from uop_ir import DType
 from uop_tensor.engine import random
 from uop_tensor.engine.captures import Routes
+from uop_tensor.engine.exchange import Segments
 from uop_tensor.engine.handle import Handle, state, wrap
 from uop_tensor.engine.memory import Block
 from uop_tensor.engine.realize import realize
 from uop_tensor.engine.run import Step, array_of, find_step
 from uop_tensor.engine.trace import Outsider, Trace
 from uop_tensor.engine.value import Leaf, Recipe, Value, Walk, params_for
+from uop_tensor.errors import JitError
 
 if TYPE_CHECKING:
     from uop_ir import Settings
@@ -97,9 +99,13 @@ class Replay:
             if value.block is None and value.op is not None:
                 output(value)
         self.types = [x.type for x in roots]
-        self.walk = walk = Walk(list(roots))
-        self.step: Step | None
-        self.step, self.operands = find_step(walk, settings) if roots else (None, [])
+        self.walk = walk = Walk([*roots, *(x for made in trace.exchanges for x in made.sent)])
+        self.step: Step | Segments | None
+        if trace.exchanges:
+            self.step = Segments(walk, list(roots), trace.exchanges, settings)
+            self.operands = self.step.operands
+        else:
+            self.step, self.operands = find_step(walk, settings) if roots else (None, [])
         # Each operand's place in the list of the outsiders' values, host data and constants.
         given = [*(x.placeholder for x in outsiders), *(value for value, _ in trace.host)]
         place = {value: k for k, value in enumerate(given)}
@@ -136,6 +142,8 @@ class Replay:
             if value.tracked:
                 walk = Walk([value])
                 if any(x.tracked and x not in moved for x in walk.inputs):
+                    if any(x not in place for x in walk.inputs):
+                        raise JitError("jit: detach() a result that rests on other ranks' data")
                     params = params_for(walk.inputs)
                     recipe = Recipe(list(params.values()), walk.lower(params, detach=True))
                     self.history[k] = recipe, [place[x] for x in walk.inputs]

@@ -18,6 +18,7 @@ from uop_tensor.engine.value import Leaf, Value
 from uop_tensor.errors import JitError
 
 if TYPE_CHECKING:
+    from uop_tensor.engine.exchange import Exchange
     from uop_tensor.tensor import Tensor
 
 
@@ -47,6 +48,7 @@ class Trace:
         self.captured: set[int] = set()  # the positions of those that the function found itself
         self.host: list[tuple[Value, Callable[[], Any]]] = []
         self.effects: list[Callable[[], None]] = []
+        self.exchanges: list[Exchange] = []
         self.locals: dict[Any, Any] = {}  # for layers and optimizers to keep notes in
         self.wanted: list[Value] = []  # asked to be realized, so their checks must be made
 

@@ -88,8 +88,8 @@ class StandaloneTrace(Trace):
         return self._lift(opt, "steps", opt.steps, dtypes.i64)
 
     def _rate(self, group: Hyperparameters) -> Tensor:
-        table = group if "lr" in group else group.defaults
-        return self._lift(table, "lr", table["lr"], dtypes.f64)
+        table = group if "lr" in group or group.defaults is None else group.defaults
+        return self._lift(table, "lr", table.stored("lr"), dtypes.f64)
 
     def _adam(self, opt: rules.AdamW, group: Hyperparameters, i: int, ahead: int) -> Tensor:
         """Row `i` of a table with every parameter's coefficients, which is one small kernel."""

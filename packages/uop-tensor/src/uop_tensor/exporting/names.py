@@ -12,8 +12,8 @@ from typing import Any
 from uop_tensor.engine.captures import Reach
 
 # Links that say nothing, and those by which an optimizer reaches what its model names better.
-_SILENT = ("func", "args", "keywords", "self")
-_LAST_RESORT = ("params", "param_groups", "defaults")
+_SILENT = ("func", "function", "args", "keywords", "self", "defaults")
+_LAST_RESORT = ("params", "param_groups")
 
 
 def parameter_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -4,11 +4,13 @@ examples:
   uop train
   uop train --data mnist --model cnn --save cnn.safetensors --plot cnn.png
   uop train --resume cnn.safetensors --steps 300
+  mpiexec -n 2 uop train --distributed
 """
 
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import math
 import os
@@ -18,7 +20,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,9 +28,11 @@ from typing import Any
 from uop_data import Images, load_images
 from uop_ir import UopError
 from uop_tensor import nn
+from uop_tensor.distributed import World
 from uop_tensor.train.models import DEFAULT_RATES, MODELS
 from uop_tensor.train.plot import check_can_plot, plot
 from uop_tensor.train.run import Checkpoint, Recipe, Run
+from uop_tensor.train.shared import SharedRun
 
 DEFAULT_STEPS, DEFAULT_BATCH = 600, 128
 INTERRUPTED = 130  # the shell's status for Ctrl-C
@@ -57,21 +61,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resume", type=Path, metavar="FILE", help="go on from a checkpoint, with its settings")
     add("--plot", type=Path, metavar="FILE.png", help="draw the loss and the worst mistakes")
     add("--json", action="store_true", help="print the results as one JSON object")
+    add("--distributed", action="store_true", help="share each batch among the ranks of mpiexec")
 
 
 def run(args: argparse.Namespace) -> int:
+    if not args.distributed:
+        return _run(args, None)
+    with World() as world:
+        if world.rank == 0:
+            return _run(args, world)
+        args.save = args.plot = None  # rank 0 alone prints and saves
+        with redirect_stderr(io.StringIO()):
+            return _run(args, world)
+
+
+def _run(args: argparse.Namespace, world: World | None) -> int:
     _check_outputs(args)
     start = Checkpoint.load(args.resume) if args.resume else None
     source = args.data if args.data is not None else start.recipe.data if start else "sample"
     train, test = load_images(source)
     recipe = _recipe(args, source, train, test, start)
-    training = Run(recipe, start)
+    training = SharedRun(recipe, start, world) if world else Run(recipe, start)
     _say(_introduction(recipe, train, test))
+    if world:
+        _say(f"{world.size} rank{'s share' if world.size > 1 else ' takes'} each batch")
     seconds = _train(training, train, args.save)
     if len(training.losses) < recipe.last_step:
         kept = f"; go on with --resume {args.save}" if args.save else ""
         _say(f"interrupted at step {len(training.losses)}{kept}")
         return INTERRUPTED
+    if world:
+        world.check_same(training.model)
+        if world.rank:
+            return 0
     logits = training.logits(test)
     accuracy = float((logits.argmax(1) == test.labels).mean())
     results = _results(training, accuracy, seconds)
@@ -167,7 +189,7 @@ def _train(training: Run, images: Images, save: Path | None) -> list[float]:
     with _deferring_interrupt() as interrupted:
         done = len(training.losses)
         with tqdm(initial=done, total=last, unit="step", leave=False, disable=None) as bar:
-            while len(training.losses) < last and not interrupted.is_set():
+            while len(training.losses) < last and not training.may_stop(interrupted.is_set()):
                 timed_step()
                 bar.set_postfix_str(f"loss {training.losses[-1]:.4f}", refresh=False)
                 bar.update()

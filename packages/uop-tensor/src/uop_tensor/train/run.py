@@ -76,15 +76,23 @@ class Run:
         if start:
             nn.load_state_dict({"model": model, "opt": opt}, start.state)
         opt.lr = recipe.lr
+        self._update = jit(self.update)
 
-        def update(pixels: Tensor, labels: Tensor) -> Tensor:
-            loss = model(_floats(pixels)).cross_entropy(labels)
-            opt.zero_grad()
-            loss.backward(opt.params)
-            opt.step(loss)
-            return loss
+    def update(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        """One step on a batch. Gives its loss."""
+        loss = self._backward(pixels, labels)
+        self.opt.step(loss)
+        return loss
 
-        self._update = jit(update)
+    def _backward(self, pixels: Tensor, labels: Tensor) -> Tensor:
+        loss = self.model(_floats(pixels)).cross_entropy(labels)
+        self.opt.zero_grad()
+        loss.backward(self.opt.params)
+        return loss
+
+    def may_stop(self, asked: bool) -> bool:
+        """Whether to stop now, given whether the user has asked to."""
+        return asked
 
     def step(self, images: Images) -> None:
         rows = self.batches.integers(0, len(images), self.recipe.batch_size)

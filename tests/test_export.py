@@ -1,0 +1,203 @@
+"""`uop_tensor.export`: the C does what the Python did."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from exported import build, call, weights_of
+
+import uop_ir
+from uop_ir import UopError
+from uop_tensor import ExportError, Tensor, dtypes, export, jit, nn
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def raw(*tensors):
+    return b"".join(t.numpy().tobytes() for t in tensors)
+
+
+def test_arguments_and_results_of_every_kind(tmp_path):
+    table, empty = Tensor(normal(5, 3)), Tensor.zeros(0).realize()
+    default = {"int": Tensor(normal(3), dtypes.f16), "Int": Tensor([True, False, True])}
+
+    def f(x, scale, pair, unused, none):
+        y = (x * scale + table[pair[0]] + Tensor([1.0, 2, 3])).tanh() + empty.sum()
+        rest = [x, y.cast(dtypes.bf16), y > 0, pair[1] + 1, none, default["int"], default["Int"]]
+        return {"y": y, "again": y, "rest": rest, "wide": y.cast(dtypes.f64), "no": None}
+
+    arrays = normal(2, 3), np.array([4, 0], np.int32), np.array([255], np.uint8), normal(2)
+    x, rows, byte, unused = map(Tensor, arrays)
+    args = (x, 0.5, (rows, byte), unused, Tensor.zeros(0, 2))
+    export(f, *args, path=tmp_path, name="mix", numerics="exact")
+    with uop_ir.options(numerics="exact"):
+        found = f(*args)
+        expected = raw(found["y"], found["again"], *found["rest"], found["wide"])
+    command = build(tmp_path, "cc", "-std=c11", "-pedantic")
+    assert call(tmp_path, command, [arrays]) == expected
+    header = (tmp_path / "mix.h").read_text()
+    assert "MIX_IN_X_SIZE 6 /* f32 (2, 3) */" in header and "MIX_ARENA_BYTES" in header
+    printed = subprocess.check_output(command, cwd=tmp_path, text=True)
+    halves = " ".join(f"{x:g}" for x in default["int"].numpy().tolist())
+    assert f"out_rest_5 f16 (3): {halves}\n" in printed
+
+
+class Net:
+    def __init__(self):
+        self.first, self.norm, self.last = nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Linear(16, 3)
+
+    def __call__(self, x):
+        return self.last(self.norm(self.first(x)).gelu().dropout(0.25))
+
+
+class Sign(nn.Optimizer):
+    def updates(self):
+        return [(p, p - self.lr * p.grad.sign()) for p in self.params]
+
+
+OPTIMIZERS = {
+    "adamw": lambda ps: nn.AdamW([{"params": ps[:2], "lr": 0.03}, {"params": ps[2:]}], wd=0.1),
+    "adam": lambda ps: nn.Adam(ps, 0.01, wd=0.1),
+    "sgd": lambda ps: nn.SGD(ps, 0.1, 0.9, wd=0.01, nesterov=True),
+    "own": lambda ps: Sign(ps, 0.01),
+}
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("adam", "sgd", "own")]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", *SLOW])
+def test_a_training_step_goes_on_where_python_was(tmp_path, optimizer):
+    Tensor.manual_seed(2**63 + 5)
+    net = Net()
+    opt = OPTIMIZERS[optimizer](nn.parameters(net))
+
+    @jit
+    def step(x, y):
+        loss = net(x).cross_entropy(y)
+        opt.zero_grad()
+        loss.backward(opt.params)
+        opt.step(loss)
+        return loss
+
+    batches = [(normal(8, 6, seed=k), np.arange(k, k + 8, dtype=np.int32) % 3) for k in range(20)]
+    with nn.train(), uop_ir.options(numerics="exact"):
+        step(*batches[0])
+        export(step, *batches[0], path=tmp_path)
+        losses = [step(*batch) for batch in batches]
+    assert call(tmp_path, build(tmp_path), batches, "-s", "after") == raw(*losses)
+    after = weights_of(tmp_path, "model", "after")
+    for name, tensor in nn.state_dict(net).items():
+        assert after[f"net_{name.replace('.', '_')}"].tobytes() == raw(tensor), name
+
+
+CALLER = """
+#include <assert.h>
+#include <string.h>
+#include "count.h"
+#include "scale.h"
+
+static char memory[COUNT_ARENA_BYTES + SCALE_ARENA_BYTES + 1];
+
+int main(void) {
+  count_weights counts = *count_embedded(), blank = {0};
+  int32_t good = 1, bad = 3;
+  float calls = 0, total, x[3] = {1, 2, 3}, y[3];
+  memset(memory, 0xff, sizeof memory);
+  assert(count_run(&counts, &good, &calls, &total, memory + 1) == 0);
+  assert(counts.seen[1] == 1 && calls == 1 && total == 1);
+  int code = count_run(&counts, &bad, &calls, &total, memory);
+  assert(code > 0 && strstr(count_error(code), "index"));
+  assert(counts.seen[0] + counts.seen[1] + counts.seen[2] == 1 && calls == 1);
+  assert(count_run(&blank, &good, &calls, &total, memory) == -1);
+  assert(scale_run(scale_embedded(), x, y, memory) == 0 && y[2] == 6);
+  return 0;
+}
+"""
+
+
+def test_two_models_link_and_a_failed_call_changes_nothing(tmp_path):
+    seen = Tensor.zeros(3)
+
+    def count(i, calls):
+        seen.assign(seen + Tensor.eye(3)[i])
+        calls.assign(calls + 1)
+        return seen.sum()
+
+    (tmp_path / "main.c").write_text(CALLER)
+    export(count, Tensor(0), Tensor(0.0), path=tmp_path, name="count", embed=True)
+    export(lambda x: x * 2, normal(3), path=tmp_path, name="scale", embed=True)
+    assert (tmp_path / "main.c").read_text() == CALLER and seen.sum().item() == 0
+    subprocess.run(build(tmp_path), cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "threads"), [("c11", 1), ("native", 3)])
+def test_it_stays_in_its_arena_with_no_heap_and_no_threads_unasked(tmp_path, target, threads):
+    layer, x = nn.Linear(200, 150), normal(130, 200)
+
+    def f(x):
+        return layer(x).softmax()
+
+    for name in ("other", "model"):
+        export(f, x, path=tmp_path, name=name, target=target, threads=threads)
+    command = build(tmp_path, "gcc", "-std=c11", "-fsanitize=address,undefined")
+    found = np.frombuffer(call(tmp_path, command, [[x]]), np.float32)
+    np.testing.assert_allclose(found, f(Tensor(x)).numpy().ravel(), rtol=1e-5)
+    subprocess.run(["gcc", "-O2", "-c", "model.c"], cwd=tmp_path, check=True)
+    symbols = [line.split()[-2:] for line in subprocess.getoutput(f"nm {tmp_path}/*.o").split("\n")]
+    assert {name for kind, name in symbols if kind in "TDBRC"} == {"model_run", "model_error"}
+    needed = " ".join(name for kind, name in symbols if kind == "U")
+    assert "alloc" not in needed and ("pthread_create" in needed) == (threads > 1)
+
+
+def test_the_demo_refuses_files_that_do_not_fit(tmp_path):
+    export(nn.Linear(2, 3, bias=False), normal(1, 2), path=tmp_path, name="other")
+    export(nn.Linear(3, 2, bias=False), normal(1, 3), path=tmp_path)
+    command = build(tmp_path)
+    for flags, message in {
+        "-w other.weights": "another model's",
+        "-w model.inputs": "not the size",
+        "-i other.inputs": "ends within",
+        "-i missing": "missing",
+        "-x": "usage",
+    }.items():
+        job = subprocess.run([*command, *flags.split()], cwd=tmp_path, capture_output=True)
+        assert job.returncode == 1 and message in job.stderr.decode()
+
+
+def test_what_c_could_not_repeat_is_refused(tmp_path):
+    layer, x, kept = nn.Linear(2, 2), normal(1, 2), []
+    opt = nn.SGD(nn.parameters(layer))
+    schedule = nn.LinearLR(opt)
+    for f, message in [
+        (lambda x: (x, schedule.step()), "Leave a schedule out"),
+        (lambda x: (kept.append(x + 1), x), "stores a new tensor"),
+        (lambda x: layer(x).sum().backward(opt.params), "zero_grad"),
+        (lambda x: (x, 3), "returns a int"),
+        (lambda x: None, "returns no tensor"),
+    ]:
+        with pytest.raises(ExportError, match=message):
+            export(f, x, path=tmp_path)
+    for flags in ({"name": "a b"}, {"name": "main"}, {"target": "z80"}, {"threads": 0}):
+        with pytest.raises(UopError, match=next(iter(flags))):
+            export(layer, x, path=tmp_path, **flags)
+    with uop_ir.options(renderer=lambda plan, context: ""), pytest.raises(ExportError):
+        export(layer, x, path=tmp_path)
+    (tmp_path / "model.c").write_text("mine")
+    with pytest.raises(UopError, match="not written by uop"):
+        export(layer, x, path=tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_manuals_example_builds(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/export.md").read_text("utf-8")
+    exec(page.split("```python\n")[1].split("```")[0], {"__name__": "example"})
+    (tmp_path / "out/main.c").write_text(page.split("```c\n")[1].split("```")[0])
+    printed = subprocess.check_output(build(tmp_path / "out"), cwd=tmp_path / "out", text=True)
+    first, *_, last = (float(line.split()[-1]) for line in printed.splitlines())
+    assert last < first / 10
