@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from uop_ir import Context
+from collections import Counter
+
+from uop_ir import Context, UOp
 from uop_kernelize.blocks import Blocks, Step, size_in_bytes
 from uop_kernelize.cost import MIN_PARALLEL_CYCLES
 from uop_kernelize.dag import dependencies, in_order
+from uop_kernelize.nest import Nest
 from uop_kernelize.rows import Group, group_by_rows
 from uop_kernelize.siblings import merge_siblings
 
 # The most nodes that small steps may bring into one kernel.
 MAX_BATCH_NODES = 600
+# In portable C, loops that occur this often are one function, which a batch would prevent.
+MANY_REPEATS = 3
 
 
 def group(steps: list[Step], blocks: Blocks, context: Context) -> list[Group]:
@@ -19,7 +24,21 @@ def group(steps: list[Step], blocks: Blocks, context: Context) -> list[Group]:
     steps = merge_siblings(steps, blocks)
     vectors = context.target.vector_bytes
     groups = group_by_rows(steps, blocks) if vectors else [Group((step,)) for step in steps]
-    return _batch_small(_free_memory_early(groups, blocks))
+    groups = _free_memory_early(groups, blocks)
+    return _batch_small(groups, _repeated(groups) if context.portable else set())
+
+
+def _repeated(groups: list[Group]) -> set[Group]:
+    """The groups with loops that many others equal, but for the blocks that they work on."""
+
+    def form(group: Group) -> tuple[Nest, ...]:
+        blocks = dict.fromkeys(group.writes + group.reads)
+        names = {b: UOp.buffer(k, b.dtype, b.size) for k, b in enumerate(blocks)}
+        return tuple(nest.renamed(names) for nest in group.nests)
+
+    forms = {g: form(g) for g in groups if any(nest.axes or nest.fold_axes for nest in g.nests)}
+    counts = Counter(forms.values())
+    return {group for group, nests in forms.items() if counts[nests] >= MANY_REPEATS}
 
 
 def _free_memory_early(groups: list[Group], blocks: Blocks) -> list[Group]:
@@ -39,12 +58,13 @@ def _free_memory_early(groups: list[Group], blocks: Blocks) -> list[Group]:
     return [vertex.item for vertex in in_order(dependencies(groups), urgent.__contains__)]
 
 
-def _batch_small(groups: list[Group]) -> list[Group]:
+def _batch_small(groups: list[Group], apart: set[Group]) -> list[Group]:
     """Let neighbours that are too small for threads share a kernel, which saves calls and code."""
     batches: list[list[Group]] = []
     room = 0
     for group in groups:
         small = group.tiling is None and not any(step.alone for step in group.steps)
+        small = small and group not in apart
         small = small and sum(nest.cycles for nest in group.nests) < MIN_PARALLEL_CYCLES
         size = sum(len(nest.nodes) for nest in group.nests)
         if small and size <= room:
