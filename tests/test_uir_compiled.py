@@ -80,6 +80,13 @@ WITHOUT_FOR = {
     "math": pair(1) + "%f = cast %k dtype=f32; %e = exp %f; %r = sqrt %e; %s = sin %r;"
     "%l = log %s; %w = floor %l; %g = gradient %w %f; %h = gradient %l %f; %y = add %g %h;"
     "%bits = bitcast %y dtype=i32; %x = stack %bits;" + into_b("%x"),
+    "wrapping_chain": pair(1)
+    + "%v0 = add %k 2147483647;"
+    + "".join(
+        f"%p{k} = mul %v{k} -3; %q{k} = add %p{k} {k}; %v{k + 1} = mul %q{k} 5;" for k in range(400)
+    )
+    + "%x = stack %v400;"
+    + into_b("%x"),
     "many_copies": "".join(
         f"%m{k} = buffer 32 dtype=i32 slot={k} data=[{k} {numbers(31)}];" for k in range(9)
     )
@@ -90,7 +97,19 @@ WITHOUT_FOR = {
 }
 WITH_FOR = {
     "long_copy": pair(5000) + "%x = load %a;" + into_b("%x"),
-    "long_stack": pair(300) + f"%x = stack {numbers(300)};" + into_b("%x"),
+    "long_stack": pair(2000) + f"%x = stack {numbers(1000)} %k {numbers(999)};" + into_b("%x"),
+    "tables": pair(40) + f"%f = stack {'nan -0.0 1e-45 -inf 0.1 ' * 8};"
+    f"%i = stack {'-2147483648 7 ' * 20}; %c = stack {'true false false true ' * 10};"
+    "%bits = bitcast %f dtype=i32; %x = where %c %bits %i;" + into_b("%x"),
+    "many_steps": pair(64)
+    + "%w0 = load %a;"
+    + "".join(
+        f"%m{k} = reshape %w{k} shape=[8 8]; %p{k} = matmul %m{k} %m{k};"
+        f"%t{k} = reduce %p{k} op=add pop=2; %e{k} = expand %t{k} shape=[8 8];"
+        f"%d{k} = xor %p{k} %e{k}; %w{k + 1} = reshape %d{k} shape=[64];"
+        for k in range(60)
+    )
+    + into_b("%w60"),
     "long_loop": pair(4096) + "%x = load %a; %i = range 4096; %j = sub 4095 %i; %e = index %x %j;"
     "%v = shrink %a %i shape=[]; %s = store %v %e; %l = end %s %i; %a1 = after %a %l",
     "value_and_memory": pair(4) + "%x = load %a; %i = range 4; %e = index %x %i;"

@@ -11,6 +11,8 @@ stays scalar. The other loops become `for`.
 
 from __future__ import annotations
 
+import itertools
+import textwrap
 from collections.abc import Hashable, Iterator, Sequence
 
 from uop_ir import AxisKind, Op, StageError, UOp, dtypes
@@ -21,6 +23,9 @@ from uop_render_c.facts import Facts, accumulations
 from uop_render_c.memory import Address, Memory, shuffle, transpose
 
 Values = dict[UOp, Value]
+
+# This many constants in a row are a table, which is far quicker to compile than a store for each.
+SHORTEST_TABLE = 16
 
 
 class Body:
@@ -44,7 +49,7 @@ class Body:
                 self.memories[node], allocs = Memory(self.code, node, f"a{allocs}"), allocs + 1
 
     def run(self, statements: Sequence[UOp]) -> None:
-        pending = [iter(statements)]
+        pending = [self._besides_tables(statements)]
         while pending:
             statement = next(pending[-1], None)
             if statement is None:
@@ -95,6 +100,21 @@ class Body:
         return self._constants[node]
 
     # ---- Statements
+
+    def _besides_tables(self, statements: Sequence[UOp]) -> Iterator[UOp]:
+        """Yield the statements, but write a long run of stored constants as one `memcpy`."""
+        for start, numbered in itertools.groupby(enumerate(statements), _start_of_table):
+            run = [statement for _, statement in numbered]
+            if start is None or len(run) < SHORTEST_TABLE:
+                yield from run
+                continue
+            node, offset = run[0].src[0].src
+            memory, size = self.memories[node], len(run) * node.dtype.itemsize
+            items = ", ".join(self._constant(store.src[1]).text for store in run)
+            rows = textwrap.indent(textwrap.fill(items, 92, break_on_hyphens=False), "      ")
+            table = f"((const {memory.element(1)}[]){{{{\n{rows}}}}})"
+            self.code.statement(f"memcpy(&{memory.name}[{offset.arg}], {table}, {size});")
+            memory.version += 1
 
     def _forget(self, loop: UOp) -> None:
         """What a loop writes is unknown at the start of an iteration, and after the last."""
@@ -295,6 +315,15 @@ class Body:
                     self._columns[key] = transpose(self.code, loaded, view.dtype.itemsize)
                 return self._columns[key][column]
         return None
+
+
+def _start_of_table(numbered: tuple[int, UOp]) -> tuple[UOp, int] | None:
+    """What consecutive statements share, if they store constants side by side in one buffer."""
+    k, statement = numbered
+    if statement.op is not Op.STORE or statement.src[1].op is not Op.CONST:
+        return None
+    memory, offset = statement.src[0].src
+    return (memory, offset.arg - k) if memory.op is Op.BUFFER and offset.op is Op.CONST else None
 
 
 def expression_lines(root: UOp, params: Sequence[UOp], lanes: int) -> list[str]:

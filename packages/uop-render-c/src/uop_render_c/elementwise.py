@@ -76,6 +76,7 @@ class Arithmetic:
 
     def __init__(self, code: Code, exact: bool) -> None:
         self.code, self.exact = code, exact
+        self._unsigned: dict[Value, Value] = {}  # what a wrapped scalar was converted from
 
     def constant(self, value: float, dtype: DType) -> Value:
         if dtype.is_storage:
@@ -296,7 +297,28 @@ class Arithmetic:
                 form = form._replace(text=f"(u8)({form.text})", binds=UNARY)
         elif op is Op.SHL or (op in (Op.ADD, Op.MUL) and (lanes > 1 or may_wrap(node))):
             # Vectors always go unsigned: GCC 12 miscompiles `INT_MIN > -v` for a signed vector.
+            if lanes == 1:
+                return self._wrapping(form, a, b)
             unsigned = f"({type_name('u' + element[1:], lanes)}){{}}"
             text = f"({a.type})({form.text.format(unsigned, unsigned)})"
             form = Form(text, UNARY, UNARY, UNARY)
         return self.code.value(form, (a, b), element, lanes, hoist=lanes == 1)
+
+    def _wrapping(self, form: Form, a: Value, b: Value) -> Value:
+        """A scalar op in unsigned arithmetic. A chain of them converts only at its ends."""
+        unsigned = "u" + a.element[1:]
+
+        def operand(x: Value, loosest: int) -> tuple[str, Value, int]:
+            if x in self._unsigned:
+                return "{}", self._unsigned[x], loosest
+            if unsigned == "u32" and x.const is not None and x.const >= 0:
+                return "{}u", x, ATOM
+            return f"({unsigned}){{}}", x, UNARY
+
+        texts, args, limits = zip(operand(a, form.first), operand(b, form.rest), strict=True)
+        form = Form(form.text.format(*texts), form.binds, *limits)
+        bits = self.code.value(form, args, unsigned, hoist=True)
+        back = Form(f"({a.element}){{}}", UNARY, UNARY)
+        result = self.code.value(back, (bits,), a.element, hoist=True)
+        self._unsigned[result] = bits
+        return result
