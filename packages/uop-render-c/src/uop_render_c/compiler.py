@@ -17,9 +17,10 @@ from uop_render_c import cpu
 
 # The source spells out each fused multiply-add, so the compiler may add none, in either numerics.
 # It is unrolled already: clang's own unrolling triples the compile time, and spills registers.
+# There is no -fno-trapping-math: with it, GCC 12.2 makes (float)(int)-0.5f a negative zero.
 FLAGS = (
     *("-O2", "-fPIC", "-pipe", "-fno-unroll-loops"),
-    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    *("-ffp-contract=off", "-fno-math-errno"),
 )
 
 # Starting one more compiler, and linking its output, takes about as long as this much kernel text.
