@@ -10,8 +10,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from uop_ir import Kernel, Op, Plan, Storage, UOp, dtypes, run_order, version_of
-from uop_ir.ops import CORE_ALU_OPS
+from uop_ir import CORE_ALU_OPS, Kernel, Op, Plan, Storage, UOp, dtypes, run_order, version_of
 
 # `element` recurses, and so stores a value that is this many unstored ops deep.
 DEEPEST = 150
@@ -213,7 +212,7 @@ def flatten(index, shape):
 
 
 def unflatten(index, shape, new):
-    """The same element's index in the shape `new`. Adding or dropping axes of 1 needs no division."""
+    """The same element's index in the shape `new`. Axes of 1 come and go with no division."""
     if [n for n in shape if n != 1] == [n for n in new if n != 1]:
         rest = iter([i for i, n in zip(index, shape, strict=True) if n != 1])
         return [ZERO if n == 1 else next(rest) for n in new]

@@ -5,8 +5,7 @@ uop check simplifier my_simplifier:simplify
 
 import math
 
-from uop_ir import FaultError, Op, UOp, evaluate, transform
-from uop_ir.ops import CORE_ALU_OPS
+from uop_ir import CORE_ALU_OPS, FaultError, Op, UOp, evaluate, transform
 
 COMMUTATIVE = (Op.ADD, Op.MUL, Op.MAX, Op.XOR)
 

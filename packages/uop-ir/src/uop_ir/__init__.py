@@ -9,7 +9,17 @@ from uop_ir.errors import FaultError, InvalidGraphError, SettingError, StageErro
 from uop_ir.graph import Graph, run_order, version_of
 from uop_ir.interpreter import FailedAssertError, evaluate, interpret, interpret_plan
 from uop_ir.node import UOp
-from uop_ir.ops import Axis, AxisKind, Hazard, Op, Reduce, Window
+from uop_ir.ops import (
+    CORE_ALU_OPS,
+    CORE_GRAPH_OPS,
+    CORE_KERNEL_OPS,
+    Axis,
+    AxisKind,
+    Hazard,
+    Op,
+    Reduce,
+    Window,
+)
 from uop_ir.plan import Kernel, Note, Plan, Storage
 from uop_ir.stages import Context, Program, Target
 from uop_ir.walk import inline_calls, substitute, toposort, transform
@@ -31,6 +41,9 @@ if TYPE_CHECKING:
     from uop_ir.verify import verify_plan
 
 __all__ = [
+    "CORE_ALU_OPS",
+    "CORE_GRAPH_OPS",
+    "CORE_KERNEL_OPS",
     "Axis",
     "AxisKind",
     "Compiled",

@@ -9,6 +9,7 @@ from __future__ import annotations
 import importlib
 import sys
 from functools import reduce
+from types import ModuleType
 from typing import Any
 
 from uop_ir.config import KINDS, WATCHED, Given, settings
@@ -108,13 +109,27 @@ def _spec(kind: str, name: str) -> str:
     return _registered[kind, name]
 
 
+def _import_module(name: str, *, is_ours: bool) -> ModuleType:
+    """Another's stage leaves no bytecode behind, so that its next edit is sure to take effect.
+
+    Python trusts bytecode if the source has kept its size, and its time to the second.
+    """
+    if is_ours or name in sys.modules or sys.dont_write_bytecode:
+        return importlib.import_module(name)
+    sys.dont_write_bytecode = True
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.dont_write_bytecode = False
+
+
 def _import(kind: str, spec: str) -> Any:
     module_name, _, attribute = spec.partition(":")
     path = attribute.split(".")
     if not all(part.isidentifier() for part in (*module_name.split("."), *path)):
         raise SettingError(f"the {kind} {spec!r} is not of the form module:attribute")
     try:
-        module = importlib.import_module(module_name)
+        module = _import_module(module_name, is_ours=spec == DEFAULTS[kind])
     except Exception as error:
         absent = isinstance(error, ModuleNotFoundError) and error.name == module_name
         if absent and spec == DEFAULTS[kind]:

@@ -129,7 +129,7 @@ def _stage(args: argparse.Namespace) -> tuple[str, Iterator[LevelResult]]:
 
 
 def _compiler(args: argparse.Namespace) -> tuple[str, Iterator[LevelResult]]:
-    from uop_ir.grader.foreign import Compiler, find_cases
+    from uop_ir.grader.foreign import Compiler
 
     compiler = Compiler(args.command, args.out, args.timeout, args.seed)
-    return args.command, compiler.grade(find_cases(args.paths), args.jobs)
+    return args.command, compiler.grade(args.paths, args.jobs)

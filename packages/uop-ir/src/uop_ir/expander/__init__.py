@@ -16,7 +16,7 @@ from uop_ir.expander import angles, double, single
 from uop_ir.expander.sugar import SUGAR, desugar
 from uop_ir.node import UOp
 from uop_ir.ops import MATH_OPS, Op
-from uop_ir.registry import stage
+from uop_ir.registry import stage, stage_name
 from uop_ir.stages import Context
 from uop_ir.walk import transform
 
@@ -71,13 +71,18 @@ def expander(name: str, operands: Sequence[UOp], context: Context = Context(), /
 
 def expand(name: str, operands: Sequence[UOp], context: Context = Context()) -> UOp:  # noqa: B008
     """The op `name` as the expander in use builds it, or as ours does if that one declines."""
-    ours, chosen = expander(name, operands, context), stage("expander")
-    theirs: object = None if chosen is expander else chosen(name, operands, context)
+    ours = expander(name, operands, context)
+    if stage("expander") is expander:
+        return ours
+    from uop_ir.boundary import call_stage, describe  # `uop run` starts faster without these
+    from uop_ir.verify import broke
+
+    theirs: object = call_stage("expander", name, operands, context)
     if theirs is None:
         return ours
     if not isinstance(theirs, UOp) or (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
-        wanted = f"a {ours.dtype} value of shape {ours.shape}"
-        raise StageError(f"expander: for `{name}`, expected {wanted}, found {theirs!r}")
+        rule = f"for `{name}`, expected a {ours.dtype} value of shape {ours.shape}"
+        raise broke(describe("expander"), rule, f"found {theirs!r:.200}")
     return theirs
 
 
@@ -100,4 +105,5 @@ def expand_math(node: UOp, context: Context = Context()) -> UOp:  # noqa: B008
         before, [result] = result, transform([result], step, unchanged)
         if result is before:
             return result
-    raise StageError(f"expander: the definition of `{math_name(node.op)}` goes round in a circle")
+    who = stage_name("expander")
+    raise StageError(f"the expander {who}: its `{math_name(node.op)}` goes round in a circle")

@@ -15,6 +15,7 @@ import itertools
 import math
 import random
 import re
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +23,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from uop_ir.dtype import dtypes
 from uop_ir.grader.listing import Line, Listing, bracket, read
 
 _TOKEN = re.compile(r"[()]|\w+=\[[^\]]*\]|[^\s()]+")
@@ -89,8 +91,10 @@ def case(text: str, hint: str = "", asks: str = "", **inputs: Data) -> Case:
                 token = define(next(fresh), ["expand", token[1:], f"shape={shape}"])
             unfinished[-1].append(f"%{token}" if token in names else token)
         define(name.strip() or "out", unfinished[0])
-    kinds = [f"{name}: {x.dtype}{bracket(x.shape)}" for name, x in inputs.items()]
-    label = " ".join(text.split()) + (f"  ({', '.join(kinds)})" if kinds else "")
+    kinds = [
+        f"{name}: {dtypes.from_numpy(x.dtype)}{bracket(x.shape)}" for name, x in inputs.items()
+    ]
+    label = textwrap.shorten(text, 120) + (f"  ({', '.join(kinds)})" if kinds else "")
     return Case(label, read("\n".join(rows)), hint, tuple(asks.split()))
 
 

@@ -1,7 +1,7 @@
 """`uop check cli`: cases, by their headers, against a compiler in any language.
 
-The compiler is a command that takes `run`, `simplify` or `render` and a file, as `uop` does. What it
-prints is judged by our interpreter, so a case needs no file of expected results.
+The compiler is a command that takes `run`, `simplify` or `render` and a file, as `uop` does. What
+it prints is judged by our interpreter, so a case needs no file of expected results.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _SHRUNK, _ATTEMPTS = 3, 30
 _URL = re.compile(r"^[^#\n]*\burl=(\S+)", re.MULTILINE)
 
 
-def find_cases(paths: Sequence[Path]) -> list[Path]:
+def _find_cases(paths: Sequence[Path]) -> list[Path]:
     cases = []
     for path in paths:
         found = [path] if path.is_file() else sorted(path.rglob("*.uir"))
@@ -51,8 +51,9 @@ class Compiler:
     seconds: float | None = None
     seed: int = 0
 
-    def grade(self, cases: Sequence[Path], jobs: int = 0) -> Iterator[LevelResult]:
-        """A result for each folder of cases."""
+    def grade(self, paths: Sequence[Path], jobs: int = 0) -> Iterator[LevelResult]:
+        """A result for each folder of cases. If they read data files, our probes join them."""
+        cases, probe = _find_cases(paths), any(path.is_dir() for path in paths)
         try:
             words = shlex.split(self.command)
         except ValueError as error:
@@ -64,7 +65,7 @@ class Compiler:
             groups.setdefault(str(case.parent), []).append(case)
         shrunk, pool = 0, ThreadPoolExecutor(jobs or usable_cores())
         with tempfile.TemporaryDirectory() as scratch:
-            if len(cases) > 1 and any(_URL.search(_text(case)) for case in cases):
+            if probe and any(_URL.search(_text(case)) for case in cases):
                 groups["data files"] = _write_data_probes(Path(scratch))
             try:
                 for name, group in groups.items():

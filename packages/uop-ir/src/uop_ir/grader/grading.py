@@ -32,7 +32,7 @@ class Grader:
     kind: str
     spec: str
     folder: Path
-    seconds: float = 20
+    seconds: float = 10
     seed: int = 0
     count: int | None = None
 
@@ -125,7 +125,8 @@ class Grader:
             return worker.judge(write(listing), case.asks, self.seconds)
 
         listing = case.listing
-        if failure.kind != "hang" or len(listing) > _SHORT:
+        is_small = len(listing) <= _SHORT and len(write(listing)) < 400
+        if not (is_small and failure.kind in ("hang", "unfinished")):
             listing, failure = shrink(listing, failure, judge)
         standard = with_buffers(listing)
         if failure.kind != "hang" and len(standard) <= _SHORT:
@@ -137,7 +138,8 @@ class Grader:
         asks = [f"asks: {' '.join(case.asks)}"] if case.asks else []
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(heading(failure, command, asks) + code, encoding="utf-8")
-        hint = case.hint if failure.kind in ("wrong", "limit") else ""
+        is_slip = failure.kind == "unfinished" or re.match(r"\w+(Error|Exit): ", failure.message)
+        hint = "" if is_slip else case.hint
         return Reproducer(case.name, failure, hint, code, str(file), command)
 
     def _command(self, file: Path) -> str:

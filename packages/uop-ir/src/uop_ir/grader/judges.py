@@ -10,6 +10,7 @@ on trial is ours, so no lab depends on another. A case may ask for more than the
     optional         expander: it may decline
     checks           the program is compiled with its fault checks
     plain            the kernelizer runs at opt level 0
+    spare            each kernel has its params reversed, after one that it does not use
     segments         the program is also run one kernel at a time
     threads          and again, while another Python thread runs it between those kernels
     portable         renderer: the source is portable C
@@ -53,7 +54,7 @@ def our_stages() -> Iterator[None]:
 
 
 class Trial:
-    """A program, its inputs, and what the interpreter makes of them. `expected` is None for a fault."""
+    """A program and its inputs. `expected` is what the interpreter leaves, or None for a fault."""
 
     def __init__(self, text: str, asks: Sequence[str] = ()) -> None:
         self.text, self.asks = text, dict(ask.partition("=")[::2] for ask in asks)
@@ -196,7 +197,7 @@ def _kernelizer(trial: Trial) -> None:
     """It meets the program as written, and as our simplifier leaves it."""
     judged = None
     for simplifier in (_unchanged, "default"):
-        with options(simplifier=simplifier):  # type: ignore[arg-type]
+        with options(simplifier=simplifier):
             plan, context, _ = uop_ir.make_plan(trial.graph, checks=_has_checks(trial))
         if plan == judged:
             return
@@ -254,6 +255,7 @@ def _load(trial: Trial) -> tuple[Plan, Context, uop_ir.Program]:
     with options(opt=0 if "plain" in trial.asks else 1):
         checks = _has_checks(trial)
         plan, context, _ = uop_ir.make_plan(trial.graph, checks=checks, portable=portable)
+    plan = _with_spare_params(plan) if "spare" in trial.asks else plan
     source = uop_ir.render_plan(plan, context)
     if portable:
         arguments = ", ".join(f"b[{k}]" for k in range(len(trial.graph.buffers)))
@@ -265,9 +267,26 @@ def _load(trial: Trial) -> tuple[Plan, Context, uop_ir.Program]:
     return plan, context, program
 
 
+def _with_spare_params(plan: Plan) -> Plan:
+    """Our kernelizer lists just the params in use, in order of use. Another need not."""
+    spare, kernels = uop_ir.Storage(uop_ir.dtypes.f32, 64, zeroed=True), []
+    for kernel in plan.kernels:
+        moved = {p: UOp.buffer(k, p.dtype, p.size) for k, p in enumerate(kernel.params[::-1], 1)}
+        params = (UOp.buffer(0, spare.dtype, spare.size), *moved.values())
+        body, args = uop_ir.substitute(kernel.body, moved), (len(plan.buffers), *kernel.args[::-1])
+        kernels.append(replace(kernel, params=params, body=tuple(body), args=args))
+    return Plan((*plan.buffers, spare), tuple(kernels))
+
+
 def _renderer(trial: Trial) -> None:
     plan, context, program = _load(trial)
+    try:
+        _run(trial, plan, context, program)
+    except Failure as failure:
+        raise replace(failure, detail="the plan:\n" + uop_ir.format_plan(plan)) from None
 
+
+def _run(trial: Trial, plan: Plan, context: Context, program: uop_ir.Program) -> None:
     def attempt(when: str, run: Callable[[Arrays], int]) -> None:
         blocks = [np.full(x.nbytes + 2 * _MARGIN, _UNTOUCHED, np.uint8) for x in trial.inputs()]
         arrays = []

@@ -26,12 +26,12 @@ from uop_ir.walk import toposort
 Step = Callable[[Builder], UOp]
 Maker = Callable[[int], Listing]
 
-ELEMENTWISE: list[Step] = [values.arithmetic] * 3 + [values.choice, values.float_op, values.marker]
+ELEMENTWISE: list[Step] = [*[values.arithmetic] * 3, values.choice, values.float_op, values.marker]
 INTEGERS: list[Step] = [values.integer_op, values.conversion]
 MOVEMENT: list[Step] = [values.permute, values.reshape, values.shrink, values.expand]
 STACKING: list[Step] = [values.stack, values.index]
 PADDING: list[Step] = [values.pad] * 2
-REDUCTIONS: list[Step] = [values.reduce] * 3 + [values.normalise, values.contraction]
+REDUCTIONS: list[Step] = [*[values.reduce] * 3, values.normalise, values.contraction]
 MATH: list[Step] = [values.math_op] * 2
 
 
@@ -129,7 +129,9 @@ def composition(ops: str, count: int = 3) -> Maker:
 def _any_floats(dice: random.Random) -> Data:
     wild = np.array([dice.getrandbits(32) for _ in range(24)], np.uint32).view(np.float32)
     tame = [dice.gauss(0, 1) * dice.choice((1, 4, 50)) for _ in range(40)]
-    return np.concatenate([np.where(np.isnan(wild), np.float32(0), wild), np.float32(tame)])
+    return np.concatenate(
+        [np.where(np.isnan(wild), np.float32(0), wild), np.array(tame, np.float32)]
+    )
 
 
 def with_tempting_constants(make: Maker) -> Maker:

@@ -20,7 +20,7 @@ from uop_ir.grader.compare import Failure
 from uop_ir.grader.listing import Line, Listing, bracket, is_result, needed_by, pruned, write
 
 # What an attempt costs, of the effort that one failure is worth. A dead process must be replaced.
-EFFORT, _COSTS = 300, {"crash": 10, "hang": 100}
+EFFORT, _COSTS = 300, {"crash": 10, "hang": 150}
 
 Judge = Callable[[Listing], Failure | None]
 
@@ -31,11 +31,11 @@ def shrink(listing: Listing, failure: Failure, judge: Judge) -> tuple[Listing, F
     while effort > 0:
         for cut in _cuts(listing, failure.element):
             text = write(cut)
-            if _cost(cut) >= _cost(listing) or text in tried or not is_valid(text):
+            if _cost(cut) >= _cost(listing) or text in tried or not _is_a_case(cut):
                 continue
             tried.add(text)
             found = judge(cut)
-            effort -= _COSTS.get(found.kind, 1) if found else 1
+            effort -= len(listing) // 50 + (_COSTS.get(found.kind, 1) if found else 1)
             if found and found.kind == failure.kind:
                 listing, failure = cut, found
                 break
@@ -52,6 +52,10 @@ def is_valid(text: str) -> bool:
     except uop_ir.InvalidGraphError:
         return False
     return True
+
+
+def _is_a_case(listing: Listing) -> bool:
+    return any(is_result(x.name) or x.op == "after" for x in listing) and is_valid(write(listing))
 
 
 def _cost(listing: Listing) -> tuple[int, int, int]:

@@ -124,6 +124,7 @@ def _explain(error: BaseException) -> Failure:
         error, cause = cause if frames else error, cause.__cause__ or cause.__context__
     where = "".join(traceback.format_list(frames[-4:])).rstrip()
     if isinstance(error, NotImplementedError):
+        where = "".join(f'File "{f.filename}", line {f.lineno}, in {f.name}' for f in frames[-1:])
         return Failure("unfinished", f"not written yet: {error}".rstrip(": "), detail=where)
     name = "" if isinstance(error, uop_ir.UopError) else f"{type(error).__name__}: "
     message, _, rest = f"{name}{error}".partition("\n")

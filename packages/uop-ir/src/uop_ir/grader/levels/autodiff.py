@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 
+from uop_ir.fuzz.values import marker
 from uop_ir.grader import randoms
 from uop_ir.grader.cases import Case, Data, Level, case, each, f32, floats, pairs
 from uop_ir.grader.listing import bracket
@@ -20,18 +21,19 @@ carries the gradient across all others for you."""
 def _through(value: str, shape: tuple[int, ...], hint: str = "", **inputs: Data) -> Case:
     """The gradient by x of a sum of `value`, whose weights all differ so that none can hide."""
     y = f"reduce (mul ({value}) w) op=add pop={len(shape)}" if shape else f"mul ({value}) w"
-    return case(f"gradient ({y}) x", hint, **inputs, w=floats(*shape, seed=9))
+    return case(f"gradient ({y}) x", hint, "", **inputs, w=floats(*shape, seed=9))
 
 
 def _scalars(texts: str, hint: str = "", points: tuple[float, ...] = (1.7, -0.3)) -> list[Case]:
     others = {"a": f32(0.37).reshape(()), "b": f32(-2.9).reshape(())}
-    return [c for at in points for c in each(texts, hint, x=f32(at).reshape(()), **others)]
+    return [c for at in points for c in each(texts, hint, "", x=f32(at).reshape(()), **others)]
 
 
 _ORDER = (
-    "If only the last places differ, the shares were summed in another order. List y's graph depth "
-    "first, operands left to right, walk that list backwards, and add each share as it arrives."
+    "The order of a sum changes its result. List y's graph depth first, operands left to right, "
+    "walk that list backwards, and add each share to those that arrived before it."
 )
+_GROWN = "Sum over the grown axes with one `reduce`, after moving them to the front in order."
 _PLAIN = [randoms.add_or_mul]
 _ELEMENTWISE = [*randoms.ELEMENTWISE, *randoms.MATH]
 _SHAPED = [*_PLAIN, *_PLAIN, *randoms.MOVEMENT, *randoms.STACKING, *randoms.PADDING]
@@ -41,9 +43,9 @@ LEVELS = [
     Level(
         "walk",
         "List y's graph depth first, operands left to right (`toposort` does), and walk the list "
-        "backwards with 1.0 at y. Hand shares only to f32 operands on a path to an x, left to right, "
-        "and sum each node's as they arrive. `add a b` hands on `g` and `g`; `mul a b` hands on "
-        "`g·b` and `g·a`. An x that nothing reaches gets zeros.",
+        "backwards with 1.0 at y. Hand shares only to f32 operands on a path to an x, left to "
+        "right, and sum each node's as they arrive. `add a b` hands on `g` and `g`; `mul a b` "
+        "hands on `g·b` and `g·a`. An x that nothing reaches gets zeros.",
         [
             *_scalars("gradient (add x a) x \n gradient (add a x) x \n gradient x x"),
             *_scalars(
@@ -65,12 +67,13 @@ LEVELS = [
                     f"""gradient (add (add (mul x {p}) (mul x {q})) (mul x {r})) x
                     gradient (add (mul x {p}) (add (mul x {q}) (mul x {r}))) x
                     u = mul x {r}; gradient (add (mul x {p}) (add (mul x {q}) u)) x""",
-                    _ORDER.replace("If only the last places differ, the", "The"),
+                    _ORDER,
                     (1.7,),
                 )
             ),
             *_scalars(
-                "gradient (add (mul (mul x x) a) (mul x b)) x \n gradient (mul (mul (mul x x) x) x) x",
+                """gradient (add (mul (mul x x) a) (mul x b)) x
+                gradient (mul (mul (mul x x) x) x) x""",
                 _ORDER,
                 (1.7, -0.3, 0.77, 3.3, 1.13, 0.091),
             ),
@@ -87,8 +90,9 @@ LEVELS = [
     Level(
         "elementwise",
         "`max a b`: a gets `g` if `b < a`, else 0 if `a < b`, else `g·0.5`; b likewise. `recip`: "
-        "`g·((u·u)·-1)`. `where c a b`: `where c g 0` and `where c 0 g`. `exp2`: `g·(u·0.6931472)`. "
-        "`log2 a`: `g·recip(a·0.6931472)`. `sqrt`: `g·recip(u·2)`. `sin a`: `g·sin(a + 1.5707964)`.",
+        "`g·((u·u)·-1)`. `where c a b`: `where c g 0` and `where c 0 g`. `exp2`: "
+        "`g·(u·0.6931472)`. `log2 a`: `g·recip(a·0.6931472)`. `sqrt`: `g·recip(u·2)`. `sin a`: "
+        "`g·sin(a + 1.5707964)`.",
         [
             *_scalars(
                 "gradient (mul (max x a) b) x \n gradient (mul (max a x) b) x",
@@ -113,7 +117,7 @@ LEVELS = [
                 )
             ),
         ],
-        randoms.gradient([x for x in _ELEMENTWISE if x is not randoms.values.marker], ()),
+        randoms.gradient([x for x in _ELEMENTWISE if x is not marker], ()),
     ),
     Level(
         "stops",
@@ -172,7 +176,7 @@ LEVELS = [
                 )
             ),
             *(
-                _through(f"expand x shape={bracket(new)}", new, _ORDER[:70], x=floats(*old))
+                _through(f"expand x shape={bracket(new)}", new, _GROWN, x=floats(*old))
                 for old, new in (
                     ((), (4, 5)),
                     ((1, 3), (5, 3)),

@@ -43,7 +43,8 @@ LEVELS = [
         "sugar",
         "`neg x` is `x · -1`, `sub a b` is `a + neg b`, `fdiv a b` is `a · recip b`, and `relu x` "
         "is `max x 0`. `cmpeq a b` compares integers (with `cmplt` and `where`) or bools (with "
-        "`xor`). `matmul A B` expands both to `[K M N]`, multiplies with A first, and adds along K.",
+        "`xor`). `matmul A B` expands both to `[K M N]`, multiplies with A first, and adds along "
+        "K.",
         [
             *each("neg x \n sub x y \n relu x \n cmpeq x y", **pairs(EDGE_INTS)),
             case("neg x", "`0 - x` gets the sign of zero wrong; multiply by -1.", x=EDGE_FLOATS),
@@ -85,7 +86,8 @@ LEVELS = [
             ),
             case(
                 "floor x",
-                "From 2^23 up every f32 is whole. Put 0.0 in their place, and NaN's, before the cast.",
+                "From 2^23 up every f32 is whole. Put 0.0 in their place, and NaN's, before the "
+                "cast.",
                 x=np.concatenate([EDGE_FLOATS, around(2**23, -(2**23), 2**31, -(2**31), -1e20)]),
             ),
             case("floor x", x=sweep(-40, 40, 200).reshape(10, 20)),
@@ -138,7 +140,8 @@ LEVELS = [
             case("log2 x", f"Here e is 0, so look at the polynomial. {_POLY}", x=sweep(1, 1.414)),
             case(
                 "log2 x",
-                "The series is only good near m = 1. Fold: if m > 1.4142135, halve it and add 1 to e.",
+                "The series is only good near m = 1. Fold: if m > 1.4142135, halve it and add 1 "
+                "to e.",
                 x=np.concatenate([sweep(1.415, 1.999), sweep(0.7, 1), around(1.4142135)]),
             ),
             case(

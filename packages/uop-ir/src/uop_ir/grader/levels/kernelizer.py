@@ -57,9 +57,9 @@ LEVELS = [
     ),
     Level(
         "reduce",
-        "REDUCE folds its first `arg.pop` axes with `arg.op`, left to right in row-major order, as "
-        "if from the first element. Give it a kernel and a temporary of its own, with an inner loop "
-        "that accumulates.",
+        "REDUCE folds its first `arg.pop` axes with `arg.op`, left to right in row-major order, "
+        "as if from the first element. Give it a kernel and a temporary of its own, with an inner "
+        "loop that accumulates.",
         programs.REDUCTIONS,
         randoms.expression([*_MOVED, *randoms.PADDING, *randoms.REDUCTIONS * 2]),
         20,
@@ -75,9 +75,9 @@ LEVELS = [
     ),
     Level(
         "effects",
-        "A CHECK becomes a kernel that checks each element, with the same code. A KERNEL node holds "
-        "a finished kernel in `arg`: bind its param k to operand k, which is memory, or a value "
-        "that you must first store. Its args must differ from each other.",
+        "A CHECK becomes a kernel that checks each element, with the same code. A KERNEL node "
+        "holds a finished kernel in `arg`: bind its param k to operand k, which is memory, or a "
+        "value that you must first store. Its args must differ from each other.",
         [*programs.CHECKS, *programs.KERNELS, *programs.DTYPES, *traps.MATH],
         randoms.whole(Feature.LANGUAGE | Feature.EXTENSIONS | Feature.FAULTS, 6),
         30,

@@ -57,7 +57,8 @@ MOVEMENT = [
     ),
     case(
         "add (index (stack x y) 1) (shrink (reshape (stack x z) shape=[6]) 3 shape=[3])",
-        "If a read is simplified away, its buffer must leave both the params and the args, or neither.",
+        "If a read is simplified away, its buffer must leave both the params and the args, or "
+        "neither.",
         x=floats(3),
         y=floats(3, seed=1),
         z=floats(3, seed=2),
@@ -141,7 +142,8 @@ MEMORY = [
         {_B}; after b (store (shrink (shrink b 1 shape=[3]) 1 shape=[]) 9.0)
         {_B}; load (shrink (shrink b 1 shape=[3]) 1 shape=[2])
         {_B}; after b (store (shrink b (mod (max k 0) 3) shape=[2]) x)
-        {_B}; c = after b (store (shrink b 0 shape=[2]) x); after c (store (shrink c 1 shape=[2]) x)""",
+        {_B}; c = after b (store (shrink b 0 shape=[2]) x);
+            after c (store (shrink c 1 shape=[2]) x)""",
         "A view adds its offset to its parent's, and a store changes only what is in its view.",
         x=floats(2),
         k=i32(5).reshape(()),
@@ -195,15 +197,14 @@ CHECKS = [
 ]
 
 
-def _kernel(name: str, hint: str, body: str, last: str) -> Case:
-    """A kernel as it is written, over the i32 buffers %p, %q and %r."""
-    head = "".join(
-        f"%{x} = buffer 3 dtype=i32 slot={k} data=[{k + 1} {k + 5} {k + 9}]\n"
-        for k, x in enumerate("abc")
-    )
-    params = [f"%{x} = buffer 3 dtype=i32 slot={k}" for k, x in enumerate("pqr")]
-    lines = "".join(f"  {line.strip()}\n" for line in [*params, *body.split(";")])
-    text = f"{head}%k = kernel %a %b %c name=l_3 {{\n{lines}}} {last}\n%c1 = after %c %k"
+def _kernel(name: str, hint: str, body: str, last: str, spare: int = 0) -> Case:
+    """A kernel as it is written. It works on the i32 buffer %r, which follows any `spare` ones."""
+    slots = list(enumerate("ab"[1 - spare :]))
+    head = [f"%{x} = buffer 3 dtype=i32 slot={k} data=[{k + 1} {k + 5} 9]" for k, x in slots]
+    params = [f"%{'r' if x == 'b' else 'p'} = buffer 3 dtype=i32 slot={k}" for k, x in slots]
+    opening = f"%k = kernel {' '.join(f'%{x}' for _, x in slots)} name=l_3 {{"
+    lines = [f"  {line.strip()}" for line in [*params, *body.split(";")]]
+    text = "\n".join([*head, opening, *lines, f"}} {last}", "%b1 = after %b %k"])
     return Case(name, read(text), hint)
 
 
@@ -211,8 +212,9 @@ KERNELS = [
     _kernel(
         "a kernel with a param that it does not use",
         "BUFFER k is param k, and is bound to args[k], whether or not the others are used.",
-        "%v = shrink %q 1 shape=[]; %x = load %v; %w = shrink %r 0 shape=[]; %s = store %w %x",
+        "%v = shrink %r 1 shape=[]; %s = store %v 7",
         "%s",
+        spare=1,
     ),
     _kernel(
         "one load, before and after a store",

@@ -23,29 +23,36 @@ _ALL = Feature.LANGUAGE | Feature.EXTENSIONS
 LEVELS = [
     Level(
         "loops",
-        "A statement is `STORE(SHRINK(memory, offset), value)`, or `END(statement..., RANGE(count))`, "
-        "a loop. Render those, LOAD, CONST, ADD and MUL, for f32, i32 and i64. Give each node a "
-        "variable, for a graph that shares nodes is exponentially long as one expression.",
+        "A statement is `STORE(SHRINK(memory, offset), value)`, or a loop: "
+        "`END(statement..., RANGE(count))`. Render those, LOAD, CONST, ADD and MUL, for f32, i32 "
+        "and i64. Give each node a variable: as one expression, a graph that shares nodes is "
+        "exponentially long.",
         [
             *each("add x y \n mul (add x y) x \n mul x ~2.5", x=floats(3), y=floats(3, seed=1)),
             case("add x (mul x ~3)", x=ints(5)),
             case("permute x order=[1 0]", x=floats(2, 3)),
             programs.ARGUMENTS[0],
-            programs.KERNELS[0],
+            *each(
+                "add x (mul x y) \n mul x ~2.5",
+                "BUFFER k is param k, bound to args[k], whether or not the other params are used.",
+                "spare",
+                x=floats(3),
+                y=floats(3, seed=1),
+            ),
         ],
         asks=("plain",),
     ),
     Level(
         "floats",
-        "MAX, RECIP, CMPLT and WHERE, and bool. MAX is NaN if either operand is, and prefers 0.0 to "
-        "-0.0. Write constants exactly (`float.hex` does), infinities and NaN too.",
+        "MAX, RECIP, CMPLT and WHERE, and bool. MAX is NaN if either operand is, and prefers 0.0 "
+        "to -0.0. Write constants exactly (`float.hex` does), infinities and NaN too.",
         traps.FLOATS,
         asks=("plain",),
     ),
     Level(
         "integers",
-        "XOR, SHL, DIV and MOD. Integers wrap, so ADD, MUL and SHL go through an unsigned type. The "
-        "least integer divided by -1 is itself, with remainder 0.",
+        "XOR, SHL, DIV and MOD. Integers wrap, so ADD, MUL and SHL go through an unsigned type. "
+        "The least integer divided by -1 is itself, with remainder 0.",
         traps.INTEGERS,
         asks=("plain",),
     ),
@@ -69,15 +76,16 @@ LEVELS = [
     ),
     Level(
         "checks",
-        "`CHECK(condition)` notes its `arg` if the condition is false, and carries on. Run only the "
-        "kernels from `start` to `stop - 1`.",
+        "`CHECK(condition)` notes its `arg` if the condition is false, and carries on. Run only "
+        "the kernels from `start` to `stop - 1`.",
         [*programs.CHECKS[:4], *programs.CHECKS[-2:], programs.CHECKS[6], *programs.MEMORY[-3:]],
-        asks=("checks", "segments"),
+        asks=("plain", "checks", "segments"),
     ),
     Level(
         "dtypes",
         "u8 and f64, which has its own quiet NaN, 0x7ff8000000000000. f16 and bf16 are two bytes "
-        "that are only loaded, stored, chosen and cast; a cast goes through f32, and rounds to even.",
+        "that are only loaded, stored, chosen and cast; a cast goes through f32, and rounds to "
+        "even.",
         programs.DTYPES,
         randoms.whole(_ALL, 6),
         15,

@@ -59,13 +59,13 @@ LEVELS = [
         "`run(buffers, start, stop)` runs some of the kernels; `stop=None` means to the end. "
         "Temporaries keep their contents from one call to the next, unless `start` is 0.",
         [*_STAGED, *programs.MEMORY[6:9]],
-        asks=("segments",),
+        asks=("plain", "segments"),
     ),
     Level(
         "threads",
         "Two Python threads may run one program at once, so each needs temporaries of its own "
         "(`threading.local`).",
         [*_STAGED, *programs.MEMORY[6:9]],
-        asks=("threads",),
+        asks=("plain", "threads"),
     ),
 ]

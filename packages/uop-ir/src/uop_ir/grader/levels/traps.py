@@ -21,13 +21,12 @@ from uop_ir.grader.cases import (
     sweep,
 )
 
-_THREE = {"x": floats(24), "y": floats(24, seed=1), "z": floats(24, seed=2)}
-
 FLOATS = [
     *each("add x y \n mul x y \n cmplt x y \n where (cmplt x y) x y", **pairs(EDGE_FLOATS)),
     *each(
         "max x y \n max (max x y) x \n where (cmplt x y) y x",
-        "`max` is NaN if either operand is, and prefers 0.0 to -0.0, unlike `fmax` or `a > b ? a : b`.",
+        "`max` is NaN if either operand is, and prefers 0.0 to -0.0, unlike `fmax` or `a > b ? a "
+        ": b`.",
         **pairs(EDGE_FLOATS),
     ),
     *each(
@@ -70,7 +69,9 @@ FLOATS = [
         add (add x ~0.1) ~0.7
         mul (mul x ~0.1) ~0.7""",
         "Each op rounds to f32 by itself: no regrouping, no fused multiply-add, no doubles.",
-        **_THREE,
+        x=floats(24),
+        y=floats(24, seed=1),
+        z=floats(24, seed=2),
     ),
 ]
 
@@ -130,7 +131,11 @@ CASTS = [
         "An f32 has 24 bits.",
         x=i32(5, 2**24 + 1, -(2**30) - 3),
     ),
-    case("cast (cast x dtype=i32) dtype=f32", "The fraction is lost.", x=f32(2.5, -0.5, -0.0)),
+    case(
+        "cast (cast x dtype=i32) dtype=f32",
+        "The fraction is lost, and so is a zero's sign.",
+        x=f32(2.5, -0.5, -0.0),
+    ),
     *(
         case(text, "`bitcast` reads every NaN as 0x7fc00000, whatever its sign and payload.", x=x)
         for text, x in (
