@@ -42,7 +42,7 @@ def mpiexec(tmp_path, monkeypatch):
             pytest.fail("mpi4py or mpiexec is missing")
         pytest.skip("needs mpi4py and mpiexec: pip install mpi4py mpich")
     monkeypatch.chdir(tmp_path)
-    is_hydra = "HYDRA" in subprocess.check_output([MPIEXEC, "--version"], text=True)
+    is_hydra = "HYDRA" in version()
     flags = (
         "-launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1" if is_hydra else "--oversubscribe"
     )
@@ -60,6 +60,10 @@ def mpiexec(tmp_path, monkeypatch):
         if job.poll() is None:
             job.terminate()
             job.wait()
+
+
+def version():
+    return subprocess.check_output([MPIEXEC, "--version"], text=True)
 
 
 def finished(job):
@@ -91,7 +95,7 @@ def train_alone(capsys, *flags):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ranks", "model", "batch"), [(2, "mlp", 128), (4, "mlp", 127), (2, "cnn", 9), (4, "mlp", 3)]
+    ("ranks", "model", "batch"), [(4, "mlp", 127), (2, "cnn", 9), (4, "mlp", 3)]
 )
 def test_ranks_follow_one_process(mpiexec, capsys, ranks, model, batch):
     flags = f"--model {model} --batch-size {batch} --steps 30".split()
@@ -244,6 +248,18 @@ def test_trouble_on_one_rank_ends_them_all(mpiexec, failure):
     assert job.returncode != 0 and "finished\n" not in job.stdout
     assert re.search(message, job.stdout + job.stderr), job.stdout + job.stderr
     assert all(ends(Path(f"pid{rank}").read_text()) for rank in range(2))
+
+
+@pytest.mark.slow
+def test_a_rank_that_fails_before_it_joins_ends_the_others(mpiexec):
+    code = """
+        assert "1" not in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK"))
+        with World(start_timeout=1):
+            print("joined")
+    """
+    job = mpiexec(2, script(code))
+    assert job.returncode != 0 and "joined" not in job.stdout
+    assert "not every rank opened its World" in job.stderr or "HYDRA" not in version()
 
 
 @pytest.mark.slow

@@ -62,7 +62,8 @@ def _machine(target: str, threads: int) -> Target:
         raise UopError(f"export: no target is called {target!r}; there are {', '.join(units)}")
     if not 1 <= threads <= MOST_THREADS:
         raise UopError(f"export: threads is {threads}; it must be from 1 to {MOST_THREADS}")
-    return Target(*units[target], threads=threads > 1, ops=render.ops, cores=threads)
+    vector_bytes, registers = units[target]
+    return Target(vector_bytes, registers, threads=threads > 1, ops=render.ops, cores=threads)
 
 
 def _is_someone_elses(path: Path) -> bool:

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from uop_ir import UopError
 from uop_ir.cores import cgroup_cores, usable_cores
+from uop_tensor.distributed.watchdog import deadline
 
 MOST_BYTES = 1 << 30  # in one message, since MPI before version 4 counts in 32 bits
 FLUSH_SECONDS = 0.2  # for the launcher to pass a last message on, before it is told to abort
@@ -45,11 +46,12 @@ def _load_mpi() -> Any:
 class Link:
     """This rank's connection to the others. `seconds` is its time in collectives so far."""
 
-    def __init__(self, timeout: float) -> None:
-        self.mpi = _load_mpi()
+    def __init__(self, timeout: float, start_timeout: float) -> None:
+        with deadline(start_timeout):
+            self.mpi = _load_mpi()
+            self.comm = self.mpi.COMM_WORLD.Dup()  # so no message of the user's is taken for ours
         self.rank: int = self.mpi.COMM_WORLD.rank
         self.size: int = self.mpi.COMM_WORLD.size
-        self.comm = self.mpi.COMM_WORLD.Dup()  # so that no message of the user's is taken for ours
         self.timeout, self.seconds, self.count = timeout, 0.0, 0
         self.before = (self.rank - 1) % self.size
         self.left_after = np.zeros(1, np.int64)

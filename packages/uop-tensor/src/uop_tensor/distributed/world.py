@@ -30,20 +30,21 @@ class World:
     """The ranks of an MPI job, for the length of a `with` block. Without mpiexec there is one.
 
     Every rank must make the same calls in the same order. An exception on one is printed with its
-    rank, and ends them all; so does a wait for the others of more than `timeout` seconds.
+    rank, and ends them all; so does a wait for the others of more than `timeout` seconds, or of
+    `start_timeout` for them to enter the block.
     """
 
-    def __init__(self, timeout: float = 1800.0) -> None:
-        if not timeout > 0:
-            raise ValueError(f"timeout is {timeout}; it must be above 0 seconds")
-        self._timeout, self._options = timeout, ExitStack()
+    def __init__(self, *, timeout: float = 1800.0, start_timeout: float = 120.0) -> None:
+        if not (timeout > 0 and start_timeout > 0):
+            raise ValueError(f"timeouts must be above 0 s; got {timeout} and {start_timeout}")
+        self._timeouts, self._options = (timeout, start_timeout), ExitStack()
         self._open: Link | None = None
         self._flat = np.empty(0, np.uint8)
 
     def __enter__(self) -> World:
         if self._open is not None:
             raise DistributedError("this World is already open")
-        self._open = link = Link(self._timeout)
+        self._open = link = Link(*self._timeouts)
         try:
             share = link.share_of_cores()
             if not os.environ.get("UOP_THREADS") and uop_ir.settings().threads == usable_cores():
