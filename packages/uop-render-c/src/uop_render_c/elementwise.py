@@ -315,9 +315,9 @@ class Arithmetic:
                 return "{}u", x, ATOM
             return f"({unsigned}){{}}", x, UNARY
 
-        texts, args, limits = zip(operand(a, form.first), operand(b, form.rest), strict=True)
-        form = Form(form.text.format(*texts), form.binds, *limits)
-        bits = self.code.value(form, args, unsigned, hoist=True)
+        (left, x, first), (right, y, rest) = operand(a, form.first), operand(b, form.rest)
+        form = Form(form.text.format(left, right), form.binds, first, rest)
+        bits = self.code.value(form, (x, y), unsigned, hoist=True)
         back = Form(f"({a.element}){{}}", UNARY, UNARY)
         result = self.code.value(back, (bits,), a.element, hoist=True)
         self._unsigned[result] = bits
