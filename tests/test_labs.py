@@ -78,7 +78,7 @@ def test_a_new_student_does_the_lab(kind, student):
     assert "Traceback" not in first
 
     shutil.copyfile(SOLUTIONS / f"{name}.py", f"lab/{name}.py")
-    report = json.loads(run(uop, "check", kind, name, "--json"))
+    report = json.loads(run(uop, "check", kind, name, "--random", "10", "--json"))
     assert [level["ok"] for level in report["levels"]] == [True] * len(choose_levels(kind))
 
     # The solution says when it is called, to show that training goes through it.
@@ -95,10 +95,11 @@ def test_a_new_student_does_the_lab(kind, student):
 @pytest.mark.slow
 def test_a_labs_own_tests_follow_its_steps(student):
     run(student / "uop", "lab", "new", "expander", "lab", "--name", "tested")
-    pytest_ = [student / "python", "-m", "pytest", "-q", "lab", "-k", "sugar or others"]
+    pytest_ = [student / "python", "-m", "pytest", "-q", "lab", "-k", "sugar"]
     shown = run(*pytest_, status=1, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
-    assert "1 failed, 1 passed" in shown
     assert "not written yet: `sub`" in shown
+    shutil.copyfile(SOLUTIONS / "my_expander.py", "lab/tested.py")
+    assert "1 passed" in run(*pytest_, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         kinds, "cli", "run .uir cases against a compiler in any language"
     ).add_argument
     add("--command", required=True, metavar="CMD", help="it is run as CMD run|simplify|render FILE")
-    add("paths", nargs="+", type=Path, metavar="DIR", help="a folder of cases, or one .uir file")
+    add("paths", nargs="*", type=Path, metavar="DIR", help="a folder of cases, or one .uir file")
     add("--jobs", type=_count, default=0, metavar="N", help="cases at once (default: the cores)")
 
 
@@ -91,11 +92,10 @@ def _seconds(text: str) -> float:
 def run(args: argparse.Namespace) -> int:
     from uop_ir.grader.report import Report
 
+    _reclaim_from_json(args)
     for file in (args.json, args.junit):
         if file and (Path(file).is_dir() or not Path(file).parent.is_dir()):
             raise UopError(f"cannot write {file}: name a file in a folder that exists")
-    if args.json and (":" in args.json or args.json.endswith(".uir")):
-        raise UopError(f"--json took {args.json} for its file; put --json last")
     subject, results = _compiler(args) if args.kind == "cli" else _stage(args)
     report, quiet = Report(args.kind, subject, args.seed), "-" in (args.json, args.junit)
     if not quiet:
@@ -112,6 +112,17 @@ def run(args: argparse.Namespace) -> int:
         elif file:
             Path(file).write_text(text, encoding="utf-8")
     return 0 if report.ok else 1
+
+
+def _reclaim_from_json(args: argparse.Namespace) -> None:
+    """In `--json my_lab:expand` and `--json cases/`, the word is what to grade, and not a file."""
+    if args.json in (None, "-"):
+        return
+    if args.kind == "cli":
+        if Path(args.json).is_dir() or args.json.endswith(".uir"):
+            args.paths, args.json = [Path(args.json), *args.paths], "-"
+    elif args.spec is None and re.fullmatch(r"[\w.]+:[\w.]+|[\w-]+", args.json):
+        args.spec, args.json = args.json, "-"
 
 
 def _stage(args: argparse.Namespace) -> tuple[str, Iterator[LevelResult]]:
@@ -131,5 +142,7 @@ def _stage(args: argparse.Namespace) -> tuple[str, Iterator[LevelResult]]:
 def _compiler(args: argparse.Namespace) -> tuple[str, Iterator[LevelResult]]:
     from uop_ir.grader.foreign import Compiler
 
+    if not args.paths:
+        raise UopError("expected a folder of .uir cases after the flags, found none")
     compiler = Compiler(args.command, args.out, args.timeout, args.seed)
     return args.command, compiler.grade(args.paths, args.jobs)

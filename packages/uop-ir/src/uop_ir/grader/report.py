@@ -57,7 +57,8 @@ class LevelResult:
             return f"  ok    {self.title:<24} {self.total} case{'s' * (self.total != 1)}"
         first = self.failures[0].failure
         word = "todo" if first.kind == "unfinished" else "FAIL"
-        return f"  {word}  {self.title:<24} {textwrap.shorten(first.message, 90)}"
+        values = f": expected {first.expected}, actual {first.actual}" if first.expected else ""
+        return f"  {word}  {self.title:<24} {textwrap.shorten(first.message + values, 90)}"
 
 
 @dataclass

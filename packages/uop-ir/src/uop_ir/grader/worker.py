@@ -107,6 +107,8 @@ class Worker:
         lines = self._output.read().decode(errors="replace").splitlines()
         lines = [x for x in lines if not (found := _FRAME.match(x)) or _is_theirs(found[1])]
         lines = [x for x in lines if x.strip() and not x.startswith("Extension modules")]
+        if lines and lines[-1].startswith("Stack ("):
+            lines[-1] = "No Python of yours was running. If this is C, see it with UOP_DEBUG=4."
         return "\n".join(["its output:", *lines[-12:]]) if lines else ""
 
 

@@ -77,7 +77,9 @@ LEVELS = [
         "effects",
         "A CHECK becomes a kernel that checks each element, with the same code. A KERNEL node "
         "holds a finished kernel in `arg`: bind its param k to operand k, which is memory, or a "
-        "value that you must first store. Its args must differ from each other.",
+        "value that you must first store. Its args must differ from each other. Math arrives as "
+        "hundreds of core ops that share operands: remember each (node, index) that you have "
+        "built, and store a value before it is too deep for Python's recursion.",
         [*programs.CHECKS, *programs.KERNELS, *programs.DTYPES, *traps.MATH],
         randoms.whole(Feature.LANGUAGE | Feature.EXTENSIONS | Feature.FAULTS, 6),
         30,
