@@ -22,7 +22,7 @@ from uop_tensor.engine.handle import (
     value_of,
     wrap,
 )
-from uop_tensor.engine.realize import catch_up, realize_soon
+from uop_tensor.engine.realize import catch_up, has_failed, realize_soon
 from uop_tensor.engine.record import outputs_of, record
 from uop_tensor.engine.value import Recipe, Value, Walk, params_for
 from uop_tensor.errors import GradientError
@@ -106,7 +106,8 @@ def backward(loss: Tensor, params: Iterable[Tensor] | None, create_graph: bool) 
         state.epoch += 1
         state.loss = weakref.ref(loss._value)
     for param, grad in found:
-        if (earlier := grad_of(param)) is not None:
+        # A failed step never reached its `zero_grad`, and must not fail all those after it.
+        if (earlier := grad_of(param)) is not None and not has_failed(value_of(earlier)):
             grad = earlier + grad if create_graph else (earlier + grad).detach()
             realize_soon(grad)
         set_grad(param, grad)

@@ -6,10 +6,11 @@ goes through this module, so that a `jit` trace can stand in between and learn w
 
 from __future__ import annotations
 
+import functools
+import inspect
 import threading
 from collections.abc import Callable
-from contextlib import ContextDecorator
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, cast
 
 from uop_tensor.engine.value import Leaf, Value
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from uop_tensor.engine.realize import Pending
     from uop_tensor.engine.trace import Trace
     from uop_tensor.tensor import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class _State(threading.local):
@@ -30,14 +34,43 @@ class _State(threading.local):
         self.epoch = 0  # the number of calls of `backward`, which tells one step from the next
         self.loss: Callable[[], Value | None] = lambda: None  # the latest call's, held weakly
         self.tick = (0, 0)  # plans run, and batches of data made: the signs of a loop's turning
+        self.last_fault = -1  # `tick[0]` when a plan last failed a check
         self.draws: list[int] = []  # counters taken from the generator since the last run
 
 
 state = _State()
 
 
-class no_grad(ContextDecorator):  # noqa: N801  (PyTorch's name)
+class no_grad:  # noqa: N801  (PyTorch's name)
     """In this block or function, on this thread, results keep no history."""
+
+    def __new__(cls, function: Callable[..., Any] | None = None) -> Any:
+        self = super().__new__(cls)
+        return self if function is None else self(function)  # `@no_grad` needs no brackets
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def call(*args: P.args, **named: P.kwargs) -> R:
+            with self:
+                return function(*args, **named)
+
+        @functools.wraps(function)
+        def generate(*args: Any, **named: Any) -> Any:
+            """A generator runs after its call returns, and takes turns with its caller."""
+            inner: Any = function(*args, **named)
+            resume, message = inner.send, None
+            while True:
+                try:
+                    with self:
+                        item = resume(message)
+                except StopIteration as end:
+                    return end.value
+                try:
+                    resume, message = inner.send, (yield item)
+                except BaseException as error:
+                    resume, message = inner.throw, error
+
+        return generate if inspect.isgeneratorfunction(function) else call
 
     def __enter__(self) -> None:
         state.no_grad += 1

@@ -126,7 +126,7 @@ class _Compiled:
                     self._check(replay, self._trace(call, args, named, settings)[0])
                 return replay(tensors, settings.debug, started)
         replay, tensors = self._trace(call, args, named, settings)
-        if replay.escaped:
+        if replay.escaped or not replay.routes.hold():
             self._note_escape()
         else:
             valid = [x for x in (entry[0] if entry else ()) if x.routes.hold()]
@@ -154,6 +154,8 @@ class _Compiled:
         def stand_in(x: Any) -> Any:
             return trace.admit(x).stand_in if isinstance(x, Handle) else x  # type: ignore[arg-type]
 
+        given = (*args, *named.values())
+        trace.locals["takes numbers"] = any(type(x) in (int, float) for x in given)
         was_training = state.training
         state.trace, state.symbolic = trace, True
         try:
@@ -188,11 +190,11 @@ class _Compiled:
         map_leaves(result, check)
 
     def _note_escape(self) -> None:
-        """A step that stores a new tensor outside has changed more than a replay could."""
+        """A step that stores a tensor outside, or moves one, does more than a replay could."""
         self.escapes += 1
         if self.escapes == ESCAPES_BEFORE_WARNING:
             warnings.warn(
-                f"jit: {self.name} stores a new tensor outside itself, so it is traced again on "
+                f"jit: {self.name} stores a tensor outside itself, so it is traced again on "
                 "every call. Return the tensor, or assign() it to one that exists",
                 RuntimeWarning,
                 stacklevel=4,

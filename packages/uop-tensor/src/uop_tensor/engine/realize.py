@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 from numpy.typing import NDArray
 
 from uop_tensor.engine import random
-from uop_tensor.engine.handle import rebind, state, value_of
+from uop_tensor.engine.handle import expect_tensor, rebind, state, value_of
 from uop_tensor.engine.run import compute
 from uop_tensor.engine.value import Value
 
@@ -87,6 +87,8 @@ def _run(
 def _take_back(faulted: bool) -> None:
     pending, state.pending, state.assigned = state.pending, [], {}
     state.loss = lambda: None
+    if faulted:
+        state.last_fault, state.tick = state.tick[0], (state.tick[0] + 1, state.tick[1])
     random.take_back()
     assigns = [p for p in pending if p.kind == "assign"]
     undone = [p for p in pending if p.kind == "state"]
@@ -105,6 +107,18 @@ def _take_back(faulted: bool) -> None:
     for p in undone:
         if (target := p.target()) is not None and target._value is p.new:
             rebind(target, before[p.new])
+
+
+def has_failed(value: Value) -> bool:
+    """Whether `value` is left over from a step that failed, and can never be computed."""
+    if value.block is not None or state.symbolic or value.tick[0] > state.last_fault:
+        return False
+    try:
+        value.fill(compute([value])[0])
+    except _FAULTS:
+        return True
+    value.trim_history()
+    return False
 
 
 def read(tensor: Tensor, use: Callable[[NDArray[Any]], R]) -> R:
@@ -167,7 +181,7 @@ def defer(target: Tensor, new: Tensor) -> None:
 def commit(updates: Iterable[tuple[Tensor, Tensor]], extra: Iterable[Tensor] = ()) -> None:
     """Compute each (target, new) pair and the `extra` tensors as one plan; then assign."""
     values = [(target, fitted(target, new)) for target, new in updates]
-    wanted = [value_of(x) for x in extra]
+    wanted = [value_of(expect_tensor(x, "each value to realize")) for x in extra]
     if not state.symbolic:
         realize(wanted, values)
         return
