@@ -51,14 +51,16 @@ class _Conv:
         self,
         c_in: int,
         c_out: int,
-        k: int | Sequence[int],
+        k: int | Sequence[int] = 0,
         padding: Any = 0,
         stride: Any = 1,
         *,
         dilation: Any = 1,
         groups: int = 1,
         bias: bool = True,
+        kernel_size: int | Sequence[int] | None = None,
     ) -> None:
+        k = k if kernel_size is None else kernel_size
         window = tuple(k) if isinstance(k, Sequence) else (k,) * self._rank
         name = type(self).__name__
         if len(window) != self._rank:
@@ -125,7 +127,13 @@ class Sequential(list[Callable[[Tensor], Tensor]]):
     """Layers or functions in turn: `Sequential(Linear(4, 8), Tensor.relu, Linear(8, 2))`."""
 
     def __init__(self, *layers: Callable[[Tensor], Tensor]) -> None:
+        if strangers := [type(layer).__name__ for layer in layers if not callable(layer)]:
+            raise TypeError(f"Sequential takes layers, as in Sequential(*layers); got {strangers}")
         super().__init__(layers)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Sequential(*found) if isinstance(index, slice) else found
 
     def __call__(self, x: Tensor) -> Tensor:
         for layer in self:

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uop_tensor import no_grad
-from uop_tensor.internal import commit, host_data, trace_locals, tracing
+from uop_tensor import JitError, no_grad
+from uop_tensor.internal import after_step, commit, host_data, trace_locals, tracing
 from uop_tensor.nn.state import RANDOM_STATE, host_attribute
 from uop_tensor.nn.walk import HostValue, Stateful
 from uop_tensor.tensor import Tensor
@@ -27,33 +27,68 @@ _BELOW_ONE = ("b1", "b2")
 class Hyperparameters(dict[str, Any]):
     """Checked values by name. One that is not set here is looked up in `defaults`."""
 
-    defaults: Mapping[str, Any] = {}
+    defaults: Hyperparameters | None = None
 
-    def __missing__(self, name: str) -> Any:
+    def stored(self, name: str) -> Any:
+        """The plain value, even under `jit`."""
         if name == "betas":
-            return self["b1"], self["b2"]
-        return self["wd"] if name == "weight_decay" else self.defaults[name]
+            return self.stored("b1"), self.stored("b2")
+        name = "wd" if name == "weight_decay" else name
+        if name in self or self.defaults is None:
+            return super().__getitem__(name)
+        return self.defaults.stored(name)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.as_data(name) if name == "lr" and tracing() else self.stored(name)
+
+    def as_data(self, name: str) -> Tensor:
+        """A tensor that a jitted step fills on each call, so that no rule is ever stale."""
+        return host_data(partial(self.in_force().stored, name))
+
+    def in_force(self) -> Hyperparameters:
+        """This table, under any rate that the function being traced has set."""
+        notes = trace_locals()
+        rate = notes.get((id(self), "lr"))
+        if rate is None and "lr" not in self:
+            rate = notes.get((id(self.defaults), "lr"))
+        if rate is None:
+            return self
+        table = Hyperparameters(lr=rate)
+        table.defaults = self
+        return table
 
     def __setitem__(self, name: str, value: Any) -> None:
         if tracing():
-            raise RuntimeError(f"set {name} outside the jitted step, which reads it on every call")
-        if name == "betas":
+            self._set_in_trace(name, value)
+        elif name == "betas":
             self["b1"], self["b2"] = value
         elif name == "weight_decay":
             self["wd"] = value
         elif name in ("lr", "wd", "eps", "momentum", *_BELOW_ONE):
-            if not 0 <= float(value) < (1 if name in _BELOW_ONE else math.inf):
-                bound = "below 1" if name in _BELOW_ONE else "finite"
-                raise ValueError(f"{name} must be at least 0, and {bound}; got {value}")
-            super().__setitem__(name, float(value))
+            super().__setitem__(name, _in_range(name, value))
         else:
             super().__setitem__(name, value)
+
+    def _set_in_trace(self, name: str, value: Any) -> None:
+        """A rate that comes from a number among the arguments is traced again when that changes.
+        One from anywhere else would be frozen, and its schedule would silently stand still."""
+        if name != "lr" or isinstance(value, Tensor) or not trace_locals().get("takes numbers"):
+            raise JitError(f"set {name} outside the jitted step, which reads it on every call")
+        trace_locals()[id(self), name] = rate = _in_range(name, value)
+        after_step(partial(self.__setitem__, name, rate))
 
     def get(self, name: str, default: Any = None, /) -> Any:
         try:
             return self[name]
         except KeyError:
             return default
+
+
+def _in_range(name: str, value: Any) -> float:
+    if not 0 <= float(value) < (1 if name in _BELOW_ONE else math.inf):
+        bound = "below 1" if name in _BELOW_ONE else "finite"
+        raise ValueError(f"{name} must be at least 0, and {bound}; got {value}")
+    return float(value)
 
 
 class Hyperparameter:
@@ -65,8 +100,8 @@ class Hyperparameter:
     def __get__(self, optimizer: Optimizer | None, owner: type) -> Any:
         if optimizer is None:
             return self
-        read = partial(optimizer.defaults.__getitem__, self.name)
-        return host_data(read) if tracing() else read()  # so a subclass's rule is never stale
+        table = optimizer.defaults
+        return table.as_data(self.name) if tracing() else table.stored(self.name)
 
     def __set__(self, optimizer: Optimizer, value: float) -> None:
         vars(optimizer).setdefault("defaults", Hyperparameters())[self.name] = value
@@ -97,9 +132,9 @@ class Optimizer(Stateful):
         if len({id(p) for p in self.params}) < len(self.params):
             raise ValueError("a parameter is in more than one group")
 
-    def zero_grad(self) -> None:
+    def zero_grad(self, *, set_to_none: bool = True) -> None:
         for p in self.params:
-            p.grad = None
+            p.grad = None if set_to_none or p.grad is None else p.zeros_like()
 
     def updates(self) -> Iterable[tuple[Tensor, Tensor]]:
         """Pairs of a tensor (a parameter, or state of the optimizer's own) and its next value."""
@@ -135,7 +170,7 @@ class Optimizer(Stateful):
             if name not in ("params", "param_groups", "defaults") and not name.startswith("_"):
                 yield name, host_attribute(self, name) or value
         for name in self.defaults:
-            if isinstance(self.defaults[name], float):
+            if isinstance(self.defaults.stored(name), float):
                 yield name, _host_setting([self.defaults, *self.param_groups], name)
         yield "random_state", RANDOM_STATE
 

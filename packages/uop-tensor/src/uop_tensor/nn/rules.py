@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from uop_ir import DType, dtypes
+from uop_tensor.errors import JitError
 from uop_tensor.internal import adopt, after_step, host_data, trace_locals, traced, tracing
 from uop_tensor.nn.optimizer import Hyperparameter, Hyperparameters, Optimizer, Params
 from uop_tensor.tensor import Tensor
@@ -36,7 +37,7 @@ def _with_gradients(opt: Optimizer) -> Iterator[tuple[int, Tensor, Tensor, Hyper
         raise RuntimeError("an optimizer's parameters are fixed; make a new one to add or drop any")
     for i, (p, group) in enumerate(pairs):
         if (grad := p.grad) is not None:
-            yield i, p, grad, group
+            yield i, p, grad, group.in_force()
 
 
 def _either(name: str, value: float, alias: str, aliased: float | None) -> float:
@@ -81,9 +82,10 @@ class SGD(Optimizer):
 
 
 def _sgd_coefficients(group: Hyperparameters, moving: bool) -> tuple[float, ...]:
-    if group["momentum"] and not moving:
+    lr, wd, momentum, nesterov = map(group.stored, ("lr", "wd", "momentum", "nesterov"))
+    if momentum and not moving:
         raise RuntimeError("this step was jitted with no momentum; jit it again to turn that on")
-    return group["lr"], group["wd"], group["momentum"], float(group["nesterov"])
+    return lr, wd, momentum, float(nesterov)
 
 
 def _decayed(grad: Tensor, p: Tensor, wd: Tensor) -> Tensor:
@@ -136,13 +138,20 @@ class AdamW(Optimizer):
         self.steps = [0] * len(self.params)
 
     @property
-    def t(self) -> int:
-        """The number of steps taken."""
-        return max(self.steps)
+    def t(self) -> Any:
+        """The number of steps taken. Under `jit` it is a tensor, which is filled on each call."""
+        if not tracing():
+            return max(self.steps)
+        return host_data(partial(self._most_steps, self._traced_steps().copy()), dtypes.i32)
 
     @t.setter
     def t(self, count: int) -> None:
+        if tracing():
+            raise JitError("set t outside the jitted step, which counts for itself")
         self.steps = [count] * len(self.params)
+
+    def _most_steps(self, ahead: Counter[int]) -> int:
+        return max(count + ahead[i] for i, count in enumerate(self.steps))
 
     def step(self, *extra: Tensor) -> None:
         stepped = [i for i, p in enumerate(self.params) if p.grad is not None]
@@ -174,10 +183,10 @@ class AdamW(Optimizer):
             self.steps[i] += 1
 
     def _coefficients(self, group: Hyperparameters, i: int, ahead: int) -> tuple[float, ...]:
-        lr, b1, b2, t = group["lr"], group["b1"], group["b2"], self.steps[i] + ahead + 1
-        decay = 1 - lr * group["wd"] if self._decoupled else group["wd"]
+        lr, b1, b2, eps, wd = map(group.stored, ("lr", "b1", "b2", "eps", "wd"))
+        t, decay = self.steps[i] + ahead + 1, 1 - lr * wd if self._decoupled else wd
         rate, boost = lr / (1 - b1**t), 1 / math.sqrt(1 - b2**t)
-        return b1, 1 - b1, b2, 1 - b2, decay, rate, boost, group["eps"]
+        return b1, 1 - b1, b2, 1 - b2, decay, rate, boost, eps
 
 
 class Adam(AdamW):

@@ -6,9 +6,9 @@ There is no `Module` to inherit from. The walk follows attributes, lists, tuples
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, ValuesView
 from dataclasses import dataclass
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from numpy.typing import NDArray
@@ -37,8 +37,20 @@ class Stateful:
 
 
 def walk(root: object) -> Iterator[tuple[str, Tensor | HostValue]]:
-    """Every leaf tensor and host value under `root`, in order, once for each path to it."""
-    stack: list[tuple[tuple[str, ...], object, tuple[int, ...]]] = [((), root, ())]
+    """Every leaf tensor and host value under `root`, in order, once for each path to it.
+
+    `jit(layer)` holds what the layer holds. That path counts only if there is no plain one.
+    """
+    found = list(_paths(root, unwrapping=False))
+    if any(_is_wrapper(value) for _, value in found):
+        plain, names = {id(value) for _, value in found}, {name for name, _ in found}
+        everything = _paths(root, unwrapping=True)
+        found = [(name, x) for name, x in everything if name in names or id(x) not in plain]
+    return ((name, x) for name, x in found if isinstance(x, Tensor | HostValue))
+
+
+def _paths(root: object, unwrapping: bool) -> Iterator[tuple[str, object]]:
+    stack: list[tuple[tuple[str, ...], Any, tuple[int, ...]]] = [((), root, ())]
     while stack:
         path, value, above = stack.pop()
         if isinstance(value, Tensor):
@@ -46,9 +58,18 @@ def walk(root: object) -> Iterator[tuple[str, Tensor | HostValue]]:
                 yield ".".join(path), value
         elif isinstance(value, HostValue):
             yield ".".join(path), value
+        elif _is_wrapper(value):
+            if unwrapping:
+                stack.append((path, value.__wrapped__, above))
+            else:
+                yield ".".join(path), value
         elif id(value) not in above:
             children = reversed(list(_children(value)))
             stack += [((*path, str(key)), child, (*above, id(value))) for key, child in children]
+
+
+def _is_wrapper(value: object) -> bool:
+    return isinstance(value, FunctionType) and hasattr(value, "__wrapped__")
 
 
 def parameters(obj: object) -> list[Tensor]:
@@ -63,17 +84,16 @@ def _children(value: object) -> Iterator[tuple[object, object]]:
     elif not _is_machinery(value):
         if isinstance(value, Mapping):
             yield from value.items()
-        elif isinstance(value, list | tuple | deque):
+        elif isinstance(value, list | tuple | deque | ValuesView):
             yield from zip(getattr(value, "_fields", range(len(value))), value, strict=True)
         if not isinstance(value, Mapping) or isinstance(value, dict):
             yield from _attributes(value)
 
 
 def _is_machinery(value: object) -> bool:
-    """Modules, classes, loggers and jitted functions: large webs that hold no model's state."""
+    """Modules, classes, methods and loggers: large webs that hold no model's state."""
     home = type(value).__module__.partition(".")[0]
-    wrapper = "__wrapped__" in getattr(value, "__dict__", ())
-    return wrapper or isinstance(value, type | ModuleType) or home in ("logging", "threading")
+    return isinstance(value, type | ModuleType | MethodType) or home in ("logging", "threading")
 
 
 def _attributes(value: object) -> Iterator[tuple[str, object]]:
