@@ -206,6 +206,8 @@ ARITHMETIC = dict([
     }.items()
 } | {
     "remainder by tensor": Case(lambda x, y: x % y, np.remainder, [given([5.3, -5.3]), given(2.0)]),
+    "nan_to_num": Case(lambda x: x.nan_to_num(2, neginf=-5), lambda x: np.nan_to_num(
+        x, nan=2, posinf=np.finfo("f").max, neginf=-5), [ODDITIES], smooth=False),
     "clamp": Case(lambda x, y: x.clamp(max=y), np.minimum, [X, ROW]),
     "where": Case(lambda c, x, y: c.where(x, y), np.where, [FLAGS, X, ROW],
                   lambda t, *a: t.where(*a)),
@@ -220,6 +222,10 @@ ARITHMETIC = dict([
 }
 
 MOVEMENT = {
+    "like": Case(lambda x, y: x.t().mT.reshape_as(y).view_as(x).type_as(y) + y[0].expand_as(x),
+                 lambda x, y: x + y[0], [X, real(57)]),
+    "diagonal": Case(lambda x: x.diagonal(-1, 2, 0), lambda x: x.diagonal(-1, 2, 0), [CUBE]),
+    "diagonal past the edge": Case(lambda x: x.diagonal(30), lambda x: x.diagonal(30), [X]),
     "reshape": Case(lambda x: x.reshape(7, -1), lambda x: x.reshape(7, 15), [CUBE]),
     "view": Case(lambda x: x.contiguous().view(-1).clone(), np.ravel, [CUBE]),
     "flatten": Case(lambda x: x.flatten(0, 1), lambda x: x.reshape(15, 7), [CUBE]),
@@ -300,6 +306,15 @@ INDEXING = {
 }
 
 REDUCTIONS = {
+    "var unbiased": Case(lambda x: x.var(1, unbiased=True) + x.std(unbiased=True),
+                         lambda x: x.var(1, ddof=1) + x.std(ddof=1), [X]),
+    "top one": Case(lambda x: x.topk(1, 1).values, lambda x: x.max(1, keepdims=True), [CUBE]),
+    "normalize": Case(lambda x: x.normalize(), lambda x: x / np.linalg.norm(x, 2, 1, True), [CUBE],
+                      lambda t, x: fn(t).normalize(x)),
+    "cosine_similarity": Case(
+        lambda x, y: x.cosine_similarity(y),
+        lambda x, y: x @ y / np.linalg.norm(x, axis=1) / np.linalg.norm(y), [X, ROW],
+        lambda t, x, y: fn(t).cosine_similarity(x, y)),
     "sum": Case(lambda x: x.sum(), np.sum, [CUBE]),
     "sum axes": Case(lambda x: x.sum(dim=(0, -1), keepdim=True),
                      lambda x: x.sum((0, 2), keepdims=True), [CUBE]),
@@ -441,6 +456,10 @@ LAYERS = {
         lambda x, y, w: x.binary_cross_entropy_with_logits(y, pos_weight=w.float()),
         lambda x, y, w: binary_loss(sigmoid(x), y, w).mean(), [X, UNIT, COUNTS],
         lambda t, x, y, w: fn(t).binary_cross_entropy_with_logits(x, y, pos_weight=w.float())),
+    "smooth_l1_loss": Case(
+        lambda x, y: x.smooth_l1_loss(y, beta=0.7),
+        lambda x, y: np.where(abs(x - y) < 0.7, (x - y) ** 2 / 1.4, abs(x - y) - 0.35).mean(),
+        [X, UNIT], lambda t, x, y: fn(t).smooth_l1_loss(x, y, beta=0.7)),
     "dropout off": Case(lambda x: x.dropout(0.5), lambda x: x, [X],
                         lambda t, x: fn(t).dropout(x, 0.5, training=False)),
     "multinomial sure": Case(lambda p: p.multinomial(1), lambda p: p.argmax(1)[:, None],

@@ -103,7 +103,7 @@ def test_gradient_of_gradient(name, step=2e-5):
 # These are not functions of their inputs' values, and have tests of their own.
 NOT_OPS = {
     *("shape", "dtype", "ndim", "numel", "size", "uop", "numpy", "item", "tolist", "from_dlpack"),
-    *("realize", "realize_all", "assign", "backward", "grad", "is_leaf"),
+    *("realize", "realize_all", "assign", "backward", "grad", "is_leaf", "data", "dim"),
     *("requires_grad", "requires_grad_", "manual_seed"),
     *("randn", "uniform", "rand", "randint", "kaiming", "rand_like", "randn_like"),
 }

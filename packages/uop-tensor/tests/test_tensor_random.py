@@ -37,7 +37,7 @@ def test_dropout_keeps_the_mean_and_its_masks_are_independent():
 
 def test_dropout_follows_the_training_flag():
     x = ones(50)
-    assert x.dropout(0.5) is x
+    same(x.dropout(0.5), np.ones(50))
     Tensor.training = True
     try:
         assert 0 in x.dropout(0.5).tolist()

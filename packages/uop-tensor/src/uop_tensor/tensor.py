@@ -29,6 +29,7 @@ from uop_tensor.errors import GradientError
 from uop_tensor.graphs import node_of
 from uop_tensor.ops import (
     arithmetic,
+    composed,
     create,
     indexing,
     layers,
@@ -107,6 +108,10 @@ class Tensor(Handle, metaclass=_ClassSettings):
         """The number of elements."""
         return math.prod(self._value.type[1])
 
+    def dim(self) -> builtins.int:
+        """The number of axes."""
+        return self.ndim
+
     def size(self, dim: builtins.int | None = None) -> Any:
         """The shape, or one size of it."""
         return self.shape if dim is None else self.shape[dim]
@@ -120,6 +125,8 @@ class Tensor(Handle, metaclass=_ClassSettings):
     def T(self) -> Tensor:  # noqa: N802
         """The last two axes swapped."""
         return movement.transpose(self)
+
+    mT = T  # noqa: N815
 
     # ---- State
 
@@ -169,6 +176,15 @@ class Tensor(Handle, metaclass=_ClassSettings):
         return self
 
     @property
+    def data(self) -> Tensor:
+        """`detach()`. Setting it is `assign`, so `p.data -= lr * p.grad` works as in PyTorch."""
+        return self.detach()
+
+    @data.setter
+    def data(self, x: Tensor) -> None:
+        self.assign(x)
+
+    @property
     def is_leaf(self) -> builtins.bool:
         """False if this was computed from a parameter, and so has a history."""
         value = value_of(self)
@@ -188,11 +204,16 @@ class Tensor(Handle, metaclass=_ClassSettings):
         set_grad(self, grad)
 
     def backward(
-        self, params: Iterable[Tensor] | None = None, *, create_graph: builtins.bool = False
+        self,
+        params: Iterable[Tensor] | None = None,
+        *,
+        create_graph: builtins.bool = False,
+        retain_graph: builtins.bool | None = None,
     ) -> Tensor:
         """Add this scalar's gradient to the `.grad` of `params`, or of each parameter it uses.
 
         A first gradient can always be differentiated; a sum of several, with `create_graph`.
+        The graph is always retained.
         """
         backward(self, params, create_graph)
         return self
@@ -241,6 +262,7 @@ class Tensor(Handle, metaclass=_ClassSettings):
     masked_fill = arithmetic.masked_fill
     clip = clamp = arithmetic.clip
     cast = to = arithmetic.cast
+    type_as, nan_to_num = composed.type_as, composed.nan_to_num
 
     # ---- Functions of one tensor
     neg, abs, sign, square = unary.neg, unary.abs, unary.sign, unary.square
@@ -262,7 +284,9 @@ class Tensor(Handle, metaclass=_ClassSettings):
     roll, shrink, pad, split = movement.roll, movement.shrink, movement.pad, movement.split
     chunk, unbind, stack_with = movement.chunk, movement.unbind, movement.stack_with
     tril, triu, contiguous = movement.tril, movement.triu, movement.contiguous
-    unflatten = movement.unflatten
+    unflatten, t, diagonal = movement.unflatten, composed.t, composed.diagonal
+    reshape_as = view_as = composed.reshape_as
+    expand_as = composed.expand_as
     cat = staticmethod(movement.cat)
     stack = staticmethod(movement.stack)
 
@@ -280,6 +304,7 @@ class Tensor(Handle, metaclass=_ClassSettings):
     any, all, argmax, argmin = reductions.any, reductions.all, reductions.argmax, reductions.argmin
     softmax, log_softmax = reductions.softmax, reductions.log_softmax
     logsumexp, cumsum, cumprod = reductions.logsumexp, reductions.cumsum, reductions.cumprod
+    normalize, cosine_similarity = composed.normalize, composed.cosine_similarity
     sort, argsort, topk = reductions.sort, reductions.argsort, reductions.topk
 
     # ---- Products, windows and layers
@@ -294,6 +319,7 @@ class Tensor(Handle, metaclass=_ClassSettings):
     # ---- Losses
     cross_entropy, nll_loss, mse_loss = losses.cross_entropy, losses.nll_loss, losses.mse_loss
     l1_loss, binary_cross_entropy = losses.l1_loss, losses.binary_cross_entropy
+    smooth_l1_loss = losses.smooth_l1_loss
     binary_cross_entropy_with_logits = losses.binary_cross_entropy_with_logits
 
     # ---- Drawn inside the kernel
@@ -334,6 +360,8 @@ class Tensor(Handle, metaclass=_ClassSettings):
     __rshift__, __rrshift__ = operator(arithmetic.rshift), operator(arithmetic.rrshift)
     __iadd__, __isub__ = augmented(arithmetic.add), augmented(arithmetic.sub)
     __imul__, __itruediv__ = augmented(arithmetic.mul), augmented(arithmetic.div)
+    __ifloordiv__, __imod__ = augmented(arithmetic.floor_divide), augmented(arithmetic.remainder)
+    __ipow__ = augmented(arithmetic.pow)
     __lt__, __le__ = operator(arithmetic.lt), operator(arithmetic.le)
     __gt__, __ge__ = operator(arithmetic.gt), operator(arithmetic.ge)
     __eq__, __ne__ = operator(arithmetic.eq), operator(arithmetic.ne)  # type: ignore[assignment]

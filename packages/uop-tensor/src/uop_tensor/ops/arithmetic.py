@@ -90,6 +90,7 @@ def _binary(name: str, rule: Rule, doc: str, kind: str = "number") -> tuple[Bina
         return apply(build, (y, x), dtype)
 
     method.__name__, method.__qualname__, method.__doc__ = name, f"Tensor.{name}", doc
+    method.__module__ = "uop_tensor"  # where pickle finds it
     return method, mirror
 
 

@@ -142,6 +142,21 @@ def _l1_loss(x: UOp, target: UOp) -> UOp:
     return (x - target).apply(Op.ABS)
 
 
+def smooth_l1_loss(
+    x: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    """|x - target| - beta / 2, but a parabola where the two are within `beta` of each other."""
+    if not beta >= 0:
+        raise ValueError(f"smooth_l1_loss: beta cannot be {beta}")
+    return _loss(_smooth_l1_loss, reduction, x, target, real_number(beta, x))
+
+
+def _smooth_l1_loss(x: UOp, target: UOp, beta: UOp) -> UOp:
+    gap = _l1_loss(x, target)
+    near = gap.lt(beta)
+    return near.where((gap * gap * 0.5).apply(Op.FDIV, near.where(beta, 1)), gap - beta * 0.5)
+
+
 def binary_cross_entropy(
     p: Tensor, target: Tensor, *, weight: Tensor | None = None, reduction: str = "mean"
 ) -> Tensor:

@@ -144,6 +144,8 @@ def repeat_interleave(
     if (axis := either(axis, dim)) is None or not x.ndim:
         x, axis = flatten(x), 0
     k = axis_of(axis, x.ndim)
+    if isinstance(repeats, list | tuple) or len(getattr(repeats, "shape", ())) > 0:
+        raise TypeError("repeat_interleave takes one count; for several, index with np.repeat")
     if repeats < 0:
         raise ValueError(f"repeat_interleave: cannot repeat {repeats} times")
     spread = expand(unsqueeze(x, k + 1), replaced(x.shape, k, -1, repeats))
@@ -164,6 +166,8 @@ def roll(x: Tensor, shifts: Size, axis: Axes = None, *, dims: Axes = None) -> Te
     """Shift elements along axes; those that fall off the end come back at the start."""
     if (axes := either(axis, dims)) is None:
         return reshape(roll(flatten(x), shifts, 0), x.shape)
+    if len(sizes_of((shifts,))) != len(sizes_of((axes,))):
+        raise ValueError(f"roll: shifts {shifts} and axes {axes} must pair up")
     for shift, k in zip(sizes_of((shifts,)), sizes_of((axes,)), strict=True):
         n = x.shape[axis_of(k, x.ndim)]
         x = cat(split(x, [n - shift % (n or 1), shift % (n or 1)], k)[::-1], k)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -142,17 +143,29 @@ def _spread(x: UOp, axes: Shape, correction: float, root: bool) -> UOp:
 
 
 def var(
-    x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None, correction: float = 0
+    x: Tensor,
+    axis: Axes = None,
+    keepdim: bool = False,
+    *,
+    dim: Axes = None,
+    correction: float = 0,
+    unbiased: bool = False,
 ) -> Tensor:
     """The sum of squared deviations, over n - correction: biased by default."""
-    return apply(_reduce, (x,), _spread, either(axis, dim), keepdim, correction, False)
+    return apply(_reduce, (x,), _spread, either(axis, dim), keepdim, correction or unbiased, False)
 
 
 def std(
-    x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None, correction: float = 0
+    x: Tensor,
+    axis: Axes = None,
+    keepdim: bool = False,
+    *,
+    dim: Axes = None,
+    correction: float = 0,
+    unbiased: bool = False,
 ) -> Tensor:
     """The square root of `var`."""
-    return apply(_reduce, (x,), _spread, either(axis, dim), keepdim, correction, True)
+    return apply(_reduce, (x,), _spread, either(axis, dim), keepdim, correction or unbiased, True)
 
 
 def norm(
@@ -186,18 +199,24 @@ def _position(x: UOp, axes: Shape, least: bool) -> UOp:
     return _extreme(found, axes, True).reshape(kept)
 
 
+def _one_axis(axis: int | None, dim: int | None) -> Axes:
+    """Under either name, None means the flattened tensor, and is not the default."""
+    chosen: Axes = either(axis if dim == -1 else dim, None)
+    return chosen
+
+
 def argmax(
-    x: Tensor, axis: int | None = -1, keepdim: bool = False, *, dim: int | None = None
+    x: Tensor, axis: int | None = -1, keepdim: bool = False, *, dim: int | None = -1
 ) -> Tensor:
     """The i32 position of the first greatest element, or of the first NaN."""
-    return apply(_reduce, (x,), _position, either(axis, dim), keepdim, False)
+    return apply(_reduce, (x,), _position, _one_axis(axis, dim), keepdim, False)
 
 
 def argmin(
-    x: Tensor, axis: int | None = -1, keepdim: bool = False, *, dim: int | None = None
+    x: Tensor, axis: int | None = -1, keepdim: bool = False, *, dim: int | None = -1
 ) -> Tensor:
     """The i32 position of the first least element, or of the first NaN."""
-    return apply(_reduce, (x,), _position, either(axis, dim), keepdim, True)
+    return apply(_reduce, (x,), _position, _one_axis(axis, dim), keepdim, True)
 
 
 def peak(x: UOp, axes: Shape) -> UOp:
@@ -228,14 +247,16 @@ def _logsumexp(x: UOp, axes: Shape) -> UOp:
     return (total.apply(Op.LOG) + top).cast(real_type(x.dtype))
 
 
-def softmax(x: Tensor, axis: Axes = -1, *, dim: Axes = None) -> Tensor:
+def softmax(x: Tensor, axis: Axes = -1, *, dim: Axes = None, dtype: DType | None = None) -> Tensor:
     """exp(x) over its sum along `axis`."""
-    return apply(_reduce, (x,), softmaxed, either(axis, dim), True)
+    return apply(_reduce, (x.cast(dtype) if dtype else x,), softmaxed, either(axis, dim), True)
 
 
-def log_softmax(x: Tensor, axis: Axes = -1, *, dim: Axes = None) -> Tensor:
+def log_softmax(
+    x: Tensor, axis: Axes = -1, *, dim: Axes = None, dtype: DType | None = None
+) -> Tensor:
     """The logarithm of `softmax`, without underflow."""
-    return apply(_reduce, (x,), log_softmaxed, either(axis, dim), True)
+    return apply(_reduce, (x.cast(dtype) if dtype else x,), log_softmaxed, either(axis, dim), True)
 
 
 def logsumexp(x: Tensor, axis: Axes = -1, keepdim: bool = True, *, dim: Axes = None) -> Tensor:
@@ -312,6 +333,9 @@ def topk(
     axis = axis_of(either(axis, dim), x.ndim)
     if not 0 <= k <= (x.shape[axis] if x.ndim else 1):
         raise ValueError(f"topk: cannot take {k} along axis {axis} of {x.shape}")
-    order = argsort(x, axis, largest)
-    order = order.narrow(axis, 0, k) if x.ndim else order
+    if operator.index(k) == 1 and largest:  # one pass finds what a sort would put first
+        order = argmax(x, axis, True).cast(dtypes.i64)
+    else:
+        order = argsort(x, axis, largest)
+        order = order.narrow(axis, 0, k) if x.ndim else order
     return Ranked(apply(gathered, (x, order), axis), order)

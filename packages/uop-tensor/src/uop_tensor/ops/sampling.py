@@ -77,7 +77,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool | None = None) -> Tensor:
     if not 0 <= p <= 1:
         raise ValueError(f"dropout: p must be between 0 and 1, not {p}")
     if p == 0 or not (state.training if training is None else training):
-        return x
+        return x.clone()  # a later `assign` to `x` leaves the result alone
     scale = real_number(1 / (1 - p) if p < 1 else 0, x)
     return apply(_dropout, (x, new_key(), real_number(p, x), scale))
 

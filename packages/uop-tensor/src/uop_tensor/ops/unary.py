@@ -23,6 +23,7 @@ def _method(name: str, build: Rule, doc: str) -> Unary:
         return apply(build, (x,))
 
     method.__name__, method.__qualname__, method.__doc__ = name, f"Tensor.{name}", doc
+    method.__module__ = "uop_tensor"  # where pickle finds it
     return method
 
 
@@ -172,4 +173,6 @@ def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
 
 
 def _softplus(x: UOp, beta: UOp, threshold: UOp) -> UOp:
-    return threshold.lt(x * beta).where(x, (-log_sigmoid(-(x * beta))).apply(Op.FDIV, beta))
+    return threshold.lt(x * beta).where(
+        x, (x.like(0) - log_sigmoid(-(x * beta))).apply(Op.FDIV, beta)
+    )
