@@ -14,7 +14,7 @@ from uop_kernelize.siblings import merge_siblings
 
 # The most nodes that small steps may bring into one kernel.
 MAX_BATCH_NODES = 600
-# In portable C, loops that occur this often are one function, which a batch would prevent.
+# In portable C, loops that occur this often are one function, alone or in equal batches.
 MANY_REPEATS = 3
 
 
@@ -25,7 +25,13 @@ def group(steps: list[Step], blocks: Blocks, context: Context) -> list[Group]:
     vectors = context.target.vector_bytes
     groups = group_by_rows(steps, blocks) if vectors else [Group((step,)) for step in steps]
     groups = _free_memory_early(groups, blocks)
-    return _batch_small(groups, _repeated(groups) if context.portable else set())
+    batches = _batch_small(groups, apart=set())
+    if context.portable:
+        shared = {step for batch in _repeated(batches) for step in batch.steps}
+        unshared = [group for group in groups if group.steps[0] not in shared]
+        if apart := _repeated(unshared):
+            return _batch_small(groups, apart)
+    return batches
 
 
 def _repeated(groups: list[Group]) -> set[Group]:
