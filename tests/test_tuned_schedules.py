@@ -38,7 +38,7 @@ def matmul(a, b):
 # Each case: our function, NumPy's if it differs, and the shapes of the inputs.
 CASES = {
     "primes": (matmul, None, [(263, 1031), (1031, 277)]),
-    "flat": (matmul, None, [(7, 523), (523, 1033)]),
+    "flat": (matmul, None, [(13, 523), (523, 1033)]),
     "deep": (matmul, None, [(11, 20011), (20011, 13)]),
     "a_transposed": (lambda a, b: a.T @ b, None, [(300, 512), (300, 139)]),
     "b_transposed": (lambda a, b: a @ b.T, None, [(67, 1100), (301, 1100)]),

@@ -40,6 +40,9 @@ from uop_kernelize.reduction import fold_steps, may_reorder
 
 # An innermost loop over this few terms, such as a row of a 3 x 3 filter, is written out.
 UNROLLED_TERMS = 3
+# With more tiles to a panel, fetching it takes little of the time; with one, there is no work to
+# hide the fetch behind.
+FEW_TILES = range(2, 7)
 
 
 def contraction(nest: Nest, product: Product, blocking: Blocking, loops: Loops) -> Body:
@@ -166,7 +169,7 @@ class _Task:
         return [
             *repeat([i], hints),
             *repeat(tile, [start]),
-            *repeat([*steps, *tile], [step]),
+            *repeat(steps, [*self._next_slice(skipped), *repeat(tile, [step])]),
             *repeat(tile, [stop]),
         ]
 
@@ -185,6 +188,19 @@ class _Task:
             where = index | {self.column: tidy_node(column)}
             hints += resolve([UOp(Op.PREFETCH, (view,)) for view in views], where)
         return hints
+
+    def _next_slice(self, skipped: dict[UOp, UOp]) -> Body:
+        """A panel that few tiles use goes by quickly, so fetch its next slice a term at a time."""
+        if extent(self.tile) not in FEW_TILES or len(self.depth.inner) > 1 or not self.depth.outer:
+            return []
+        (term,) = self.depth.inner
+        hints = []
+        for view in views_in(self.panel_factor):
+            block, moves = view.src[0], strides(view)
+            if self.loops.is_worth_prefetching(block) and moves.get(self.column) == 1:
+                ahead = view.src[1] + max(moves.get(term, 0), 0) * extent(term)
+                hints.append(UOp(Op.PREFETCH, (block.at(ahead.apply(Op.MIN, block.size - 1)),)))
+        return resolve(hints, skipped | {self.column: self.panel * self.span})
 
     def _finish(self) -> Body:
         cell = self.block.at(

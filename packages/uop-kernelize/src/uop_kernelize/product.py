@@ -32,7 +32,7 @@ STEP_OVERHEAD, TILE_OVERHEAD = 0.8, 30
 LINE, SETS, WAYS = 64, 64, 4
 # The cycles for a vector that comes from beyond L2, with the prefetcher's help and without it.
 # It helps while no more than STREAMS rows are read side by side.
-STREAMED, MISSED, STREAMS = 3, 10, 32
+STREAMED, MISSED, STREAMS = 2, 10, 32
 
 
 class Product(NamedTuple):

@@ -107,7 +107,7 @@ def _join(first: Group, second: Group) -> Group | None:
         counts = frozenset(n for n in counts if _follow_rows(nest, views, n))
     # A contraction that is tiled already loses nothing when steps of other kinds join it.
     with_products = [group for group in (first, second) if any(map(Product.of, group.nests))]
-    if not (len(with_products) == 1 and with_products[0].tiling) and not any(
+    if not (len(with_products) == 1 and with_products[0].tiling) and not all(
         _is_worth_keeping(block, steps) for block in shared
     ):
         return None
