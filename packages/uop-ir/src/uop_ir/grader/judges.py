@@ -139,7 +139,8 @@ def _reparse(trial: Trial) -> None:
 def _autodiff(trial: Trial) -> None:
     _reparse(trial)
     asked = [line for line in read(trial.text) if line.op == "gradient"]
-    if "together" in trial.asks and [line.name for line in asked] == list(trial.results):
+    share_a_y = len({line.operands[0] for line in asked}) == 1
+    if "together" in trial.asks and share_a_y and [x.name for x in asked] == list(trial.results):
         y, xs = trial.module[asked[0].uses[0]], [trial.module[line.uses[1]] for line in asked]
         params = _as_params([y, *xs])
         y, *xs = uop_ir.substitute([y, *xs], params)
@@ -279,6 +280,8 @@ def _with_spare_params(plan: Plan) -> Plan:
 
 
 def _renderer(trial: Trial) -> None:
+    if "portable" in trial.asks and trial.expected is None:
+        return  # portable C may assume that nothing faults
     plan, context, program = _load(trial)
     try:
         _run(trial, plan, context, program)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +20,7 @@ from uop_ir.grader.compare import Failure
 from uop_ir.grader.listing import Line, Listing, bracket, is_result, needed_by, pruned, write
 
 # What an attempt costs, of the effort that one failure is worth. A dead process must be replaced.
-EFFORT, _COSTS = 300, {"crash": 10, "hang": 150}
+EFFORT, _COSTS = 500, {"crash": 15, "hang": 250}
 
 Judge = Callable[[Listing], Failure | None]
 
@@ -29,7 +29,7 @@ def shrink(listing: Listing, failure: Failure, judge: Judge) -> tuple[Listing, F
     """A smaller program that fails as this one does, and its own failure."""
     effort, tried = EFFORT if failure.kind != "limit" else 0, set()
     while effort > 0:
-        for cut in _cuts(listing, failure.element):
+        for cut in _with_idle_buffers(listing, _cuts(listing, failure.element)):
             text = write(cut)
             if _cost(cut) >= _cost(listing) or text in tried or not _is_a_case(cut):
                 continue
@@ -63,14 +63,28 @@ def _cost(listing: Listing) -> tuple[int, int, int]:
     return len(listing), computed, sum(math.prod(line.shape) for line in listing)
 
 
+def _renamed(listing: Listing, names: Mapping[str, str]) -> Listing:
+    words = {f"%{old}": f"%{new}" for old, new in names.items()}
+    return tuple(replace(x.using(words), name=names.get(x.name, x.name)) for x in listing)
+
+
 def _renumbered(listing: Listing) -> Listing:
-    numbers = itertools.count()
-    names = {f"%{x.name}": f"%v{next(numbers)}" for x in listing if x.name.isdigit()}
-    if any(f"%{line.name}" in names.values() for line in listing):
-        return listing
-    return tuple(
-        replace(x.using(names), name=names.get(f"%{x.name}", f"%{x.name}")[1:]) for x in listing
-    )
+    """With names in order, for the lines that the fuzzer or a cut has named."""
+    taken = {line.name for line in listing}
+    fresh = (name for k in itertools.count() if (name := f"v{k}") not in taken)
+    made = [x.name for x in listing if x.name.isdigit() or x.name.startswith("was_")]
+    return _renamed(listing, dict(zip(made, fresh, strict=False)))
+
+
+def _with_idle_buffers(listing: Listing, cuts: Iterator[Listing]) -> Iterator[Listing]:
+    """Each cut as it is, and then with the buffers that it drops: a bug may need an unused one."""
+    buffers = [line for line in listing if line.op == "buffer"]
+    for idle in buffers:
+        yield tuple(line for line in listing if line is not idle)
+    for cut in cuts:
+        yield cut
+        names = {line.name for line in cut}
+        yield (*(line for line in buffers if line.name not in names), *cut)
 
 
 def _cuts(listing: Listing, element: int) -> Iterator[Listing]:
@@ -89,6 +103,8 @@ def _cuts(listing: Listing, element: int) -> Iterator[Listing]:
             yield needed_by(listing, [line.name])
     for line in values:
         yield as_only_result(listing, line)
+    for line in values:
+        yield _beside_the_stores(listing, line)
     yield from _gradient_cuts(listing, values, module)
     for line in reversed(listing):
         node = nodes[line.name]
@@ -106,10 +122,13 @@ def _cuts(listing: Listing, element: int) -> Iterator[Listing]:
 
 def as_only_result(listing: Listing, kept: Line) -> Listing:
     """The program that computes `kept`, as `%out`, and nothing else."""
-    *before, _ = needed_by(listing, [kept.name])
-    names = {f"%{x.name}": f"%was_{x.name}" for x in before if is_result(x.name)}
-    lines = [replace(x, name=f"was_{x.name}") if is_result(x.name) else x for x in before]
-    return tuple(line.using(names) for line in (*lines, replace(kept, name="out")))
+    return needed_by(_beside_the_stores(listing, kept), ["out"])
+
+
+def _beside_the_stores(listing: Listing, kept: Line) -> Listing:
+    """The program whose results are its buffers and `kept`, as `%out`."""
+    names = {x.name: f"was_{x.name}" for x in listing if is_result(x.name)} | {kept.name: "out"}
+    return pruned(_renamed(listing, names))
 
 
 def _gradient_cuts(
