@@ -23,7 +23,7 @@ NETWORKS = {"10 Gb/s, 30 µs": (30e-6, 1.25e9), "100 Gb/s, 2 µs": (2e-6, 12.5e9
 def measure(world, name, rows, steps):
     """The gradients' bytes, and the median seconds of: a lone step, a shared one, its wait."""
     model = MODELS[name]((1, 28, 28), 10)
-    opt = nn.AdamW(nn.parameters(model))
+    opt = nn.AdamW(nn.parameters(model), lr=1e-6)  # so that the one batch is never learnt
     world.broadcast({"model": model, "opt": opt})
     x, y = Tensor.randn(rows, 1, 28, 28), Tensor(np.arange(rows) % 10)
 
@@ -56,10 +56,13 @@ def all_reduce_seconds(size, hosts, latency, bandwidth):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=128, help="of a batch, on each rank")
-    parser.add_argument("--steps", type=int, default=200, help="20 or more")
+    parser.add_argument(
+        "--steps", type=int, default=60, help="the cnn's (20 or more); mlp: 10 times"
+    )
     args = parser.parse_args()
     with World() as world:
-        found = {name: measure(world, name, args.rows, args.steps) for name in ("mlp", "cnn")}
+        steps = {"mlp": 10 * args.steps, "cnn": args.steps}
+        found = {name: measure(world, name, args.rows, n) for name, n in steps.items()}
         if world.rank:
             return
     print("| model | gradients | step, unshared | step, shared | in MPI | share |")

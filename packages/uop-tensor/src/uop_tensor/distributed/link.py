@@ -20,6 +20,7 @@ from uop_ir.cores import cgroup_cores, usable_cores
 from uop_tensor.distributed.watchdog import deadline
 
 MOST_BYTES = 1 << 30  # in one message, since MPI before version 4 counts in 32 bits
+SPIN_SECONDS = 0.002  # a usual wait; yielding the core sooner could lose it for a whole time slice
 FLUSH_SECONDS = 0.2  # for the launcher to pass a last message on, before it is told to abort
 
 
@@ -53,6 +54,7 @@ class Link:
         self.rank: int = self.mpi.COMM_WORLD.rank
         self.size: int = self.mpi.COMM_WORLD.size
         self.timeout, self.seconds, self.count = timeout, 0.0, 0
+        self.spin = 0.0
         self.before = (self.rank - 1) % self.size
         self.left_after = np.zeros(1, np.int64)
         self.goodbye = self.comm.Irecv(self.left_after, self.before)
@@ -65,7 +67,9 @@ class Link:
         host.Free()
         share = usable_cores() // sum(bool(mine & theirs) for theirs in neighbours)
         quota = cgroup_cores()
-        return max(1, min(share, quota // len(neighbours)) if quota else share)
+        share = min(share, quota // len(neighbours)) if quota else share
+        self.spin = SPIN_SECONDS if share else 0.0  # with no core of its own, a rank makes way
+        return max(share, 1)
 
     def sum(self, array: NDArray[Any]) -> None:
         for piece in _pieces(array):
@@ -107,15 +111,15 @@ class Link:
                     f"rank {self.before} has finished while this rank waits for it; every rank "
                     "must take the same number of steps"
                 )
-            if time.perf_counter() - began > self.timeout:
+            if (waited := time.perf_counter() - began) > self.timeout:
                 raise DistributedError(
                     f"waited {self.timeout:g} s for the other ranks; one is stuck, or is making "
                     "another call than this rank"
                 )
             if leaving:
                 time.sleep(0.002)  # rank 0 may have long to go, and can use the core
-            else:
-                os.sched_yield()  # there may be more ranks than cores
+            elif waited > self.spin:
+                os.sched_yield()
         self.seconds += time.perf_counter() - began
 
 
