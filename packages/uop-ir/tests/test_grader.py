@@ -39,6 +39,16 @@ def expander_whose_floor(does):
     return "theirs:expand"
 
 
+def test_the_module_in_this_folder_is_graded_and_not_an_installed_one(capsys, monkeypatch):
+    Path("installed").mkdir()
+    Path("installed/theirs.py").write_text("from uop_ir.expander import expander as expand")
+    monkeypatch.syspath_prepend(Path("installed").absolute())
+    step = ["--level", "floor", "--random", "0"]
+    Path("theirs").mkdir()
+    assert check(capsys, "expander", "theirs:expand", *step)[0]["ok"]
+    assert not check(capsys, "expander", expander_whose_floor("1 / 0"), *step)[0]["ok"]
+
+
 @pytest.mark.parametrize(
     ("does", "kind", "said"),
     [

@@ -103,7 +103,8 @@ def _spec(kind: str, name: str) -> str:
         if name not in names:
             raise SettingError(
                 f"no {kind} is registered as {name!r} (see UOP_{kind.upper()}); "
-                f"choose from {', '.join(names)}, or write module:attribute"
+                f"choose from {', '.join(names)}, or write module:attribute. "
+                "A lab is registered by `pip install -e` on its folder"
             )
         _registered[kind, name] = names[name]
     return _registered[kind, name]

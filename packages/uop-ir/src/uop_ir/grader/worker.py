@@ -20,6 +20,7 @@ import tempfile
 import traceback
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -135,12 +136,23 @@ def _explain(error: BaseException) -> Failure:
     return Failure("error", message[:600], detail="\n".join(filter(None, [where, rest[:2000]])))
 
 
+def _prefer_this_folder(spec: str) -> None:
+    """A whole class has one module name, so the one here must win over one that is installed.
+
+    Otherwise the folder stays last, where a stray `random.py` in it hides nothing.
+    """
+    found = PathFinder.find_spec(re.split(r"[.:]", spec)[0], [os.getcwd()])
+    if found and found.origin:  # and not just a folder of that name
+        sys.path.insert(0, os.getcwd())
+
+
 def _serve(kind: str, spec: str) -> None:
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False, chain=True)
+    _prefer_this_folder(spec)
     print("ready", file=replies)
     chosen: dict[str, Any] = {kind: spec}
     for request in requests:
