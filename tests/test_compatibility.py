@@ -8,6 +8,7 @@ That keeps every old entry that no longer holds, so breaking a promise means del
 """
 
 import argparse
+import builtins
 import dataclasses
 import enum
 import importlib
@@ -22,9 +23,12 @@ from uop_ir import cli
 
 SNAPSHOT = Path(__file__).with_name("public_surface.json")
 MODULES = [
-    *("uop_ir", "uop_ir.cli", "uop_ir.expander", "uop_ir.fuzz", "uop_kernelize", "uop_render_c"),
-    *("uop_tensor", "uop_tensor.nn", "uop_tensor.distributed", "uop_data"),
+    *("uop_ir", "uop_ir.cli", "uop_ir.expander", "uop_ir.fuzz", "uop_ir.rewrite"),
+    *("uop_kernelize", "uop_render_c", "uop_data"),
+    *("uop_tensor", "uop_tensor.nn", "uop_tensor.distributed"),
 ]
+# Public, but in no `__all__`: `import *` would hide the builtin of the same name.
+UNLISTED = {"uop_ir": ["compile"], "uop_tensor.nn": ["eval"]}
 PROTOCOLS = {f"__{side}{name.strip('_')}__" for name in dir(operator) for side in ("", "r")} | {
     *("__call__", "__len__", "__iter__", "__bool__", "__int__", "__float__", "__array__"),
     *("__dlpack__", "__enter__", "__exit__"),
@@ -110,7 +114,7 @@ def flags(name, parser):
 def surface():
     found = {}
     for module in map(importlib.import_module, MODULES):
-        for name in module.__all__:
+        for name in (*module.__all__, *UNLISTED.get(module.__name__, ())):
             found |= described(f"{module.__name__}.{name}", getattr(module, name))
     for verb in cli._verbs():
         cli._load(verb).add_arguments(parser := argparse.ArgumentParser())
@@ -150,6 +154,12 @@ def test_nothing_public_is_removed_or_narrowed():
     promised = json.loads(SNAPSHOT.read_text())
     assert {"uop_tensor.Tensor.conv2d", "uop train --steps VALUE"} <= promised.keys()
     assert broken(promised, surface()) == {}
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_a_star_import_hides_no_builtin(module):
+    exec(f"from {module} import *", {}, names := {})
+    assert names and names.keys().isdisjoint(dir(builtins))
 
 
 @pytest.mark.parametrize(

@@ -27,12 +27,13 @@ from uop_ir.walk import inline_calls, substitute, toposort, transform
 if TYPE_CHECKING:
     from uop_ir.boundary import gradients, simplify
     from uop_ir.compiled import Compiled, KernelTime
-    from uop_ir.driver import compile, make_plan, render_plan
+    from uop_ir.driver import compile as compile
+    from uop_ir.driver import make_plan
     from uop_ir.expander import expand, expand_math
     from uop_ir.explainer import explain
     from uop_ir.loops import lower_loops
     from uop_ir.plan_text import format_kernel, format_plan
-    from uop_ir.registry import is_swapped, stage, stage_name
+    from uop_ir.registry import stage, stage_name
     from uop_ir.rewrite import Rules, record_rewrites
     from uop_ir.text.module import Module
     from uop_ir.text.parser import parse
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from uop_ir.text.source import ParseError
     from uop_ir.verify import verify_plan
 
+# `compile` is public too. It is not listed, so that `import *` leaves Python's own alone.
 __all__ = [
     "CORE_ALU_OPS",
     "CORE_GRAPH_OPS",
@@ -72,7 +74,6 @@ __all__ = [
     "UOp",
     "UopError",
     "Window",
-    "compile",
     "dtypes",
     "evaluate",
     "expand",
@@ -85,13 +86,11 @@ __all__ = [
     "inline_calls",
     "interpret",
     "interpret_plan",
-    "is_swapped",
     "lower_loops",
     "make_plan",
     "options",
     "parse",
     "record_rewrites",
-    "render_plan",
     "run_order",
     "settings",
     "simplify",
@@ -112,14 +111,12 @@ _LAZY = {
     "KernelTime": "compiled",
     "compile": "driver",
     "make_plan": "driver",
-    "render_plan": "driver",
     "expand": "expander",
     "expand_math": "expander",
     "explain": "explainer",
     "lower_loops": "loops",
     "format_kernel": "plan_text",
     "format_plan": "plan_text",
-    "is_swapped": "registry",
     "stage": "registry",
     "stage_name": "registry",
     "Rules": "rewrite",

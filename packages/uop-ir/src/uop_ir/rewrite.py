@@ -28,6 +28,8 @@ from uop_ir.node import UOp
 from uop_ir.ops import Op
 from uop_ir.stages import Context
 
+__all__ = ["Rules", "const", "pattern", "record_rewrites", "var"]
+
 COMMUTATIVE_OPS = frozenset((Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.XOR, Op.AND, Op.OR, Op.CMPEQ))
 
 # Rules that go on making new nodes out of one node this many times will never stop.

@@ -14,6 +14,7 @@ import sys
 
 import uop_ir
 from uop_ir.cli.program import add_file_argument, on_program
+from uop_ir.driver import render_plan
 from uop_ir.text.module import Module
 
 
@@ -24,5 +25,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @on_program
 def run(module: Module, args: argparse.Namespace) -> int:
     plan, context, _ = uop_ir.make_plan(module.graph(module.outputs), portable=True, checks=False)
-    sys.stdout.write(uop_ir.render_plan(plan, context))
+    sys.stdout.write(render_plan(plan, context))
     return 0

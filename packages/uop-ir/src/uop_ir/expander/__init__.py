@@ -20,7 +20,7 @@ from uop_ir.registry import stage, stage_name
 from uop_ir.stages import Context
 from uop_ir.walk import transform
 
-__all__ = ["SUGAR_NAMES", "expand", "expand_math", "expander", "math_name"]
+__all__ = ["expand", "expand_math", "expander"]
 
 SUGAR_NAMES = frozenset(SUGAR)
 

@@ -32,7 +32,7 @@ import uop_ir
 from uop_ir import Context, FaultError, Graph, Op, Plan, UOp, interpret, options, toposort
 from uop_ir.boundary import PAGE_VALUE_OPS, call_stage, describe
 from uop_ir.config import KINDS
-from uop_ir.driver import arrays_as_buffers, prepare
+from uop_ir.driver import arrays_as_buffers, prepare, render_plan
 from uop_ir.expander import SUGAR_NAMES
 from uop_ir.grader.compare import Failure, compare
 from uop_ir.grader.listing import is_result, read
@@ -257,7 +257,7 @@ def _load(trial: Trial) -> tuple[Plan, Context, uop_ir.Program]:
         checks = _has_checks(trial)
         plan, context, _ = uop_ir.make_plan(trial.graph, checks=checks, portable=portable)
     plan = _with_spare_params(plan) if "spare" in trial.asks else plan
-    source = uop_ir.render_plan(plan, context)
+    source = render_plan(plan, context)
     if portable:
         arguments = ", ".join(f"b[{k}]" for k in range(len(trial.graph.buffers)))
         head = "int uop_run(void *const *b, long long start, long long stop, const void *host)"

@@ -3,7 +3,8 @@
 from uop_tensor.nn.attention import MultiheadAttention
 from uop_tensor.nn.checkpoint import load, save
 from uop_tensor.nn.layers import Conv1d, Conv2d, Dropout, Embedding, Linear, Sequential
-from uop_tensor.nn.mode import eval, train
+from uop_tensor.nn.mode import eval as eval
+from uop_tensor.nn.mode import train
 from uop_tensor.nn.norm import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
 from uop_tensor.nn.optimizer import Optimizer, clip_grad_norm
 from uop_tensor.nn.rules import SGD, Adam, AdamW
@@ -11,6 +12,7 @@ from uop_tensor.nn.schedule import CosineAnnealingLR, LambdaLR, LinearLR
 from uop_tensor.nn.state import CheckpointError, load_state_dict, state_dict
 from uop_tensor.nn.walk import parameters
 
+# `eval` is public too. It is not listed, so that `import *` leaves Python's own alone.
 __all__ = [
     "SGD",
     "Adam",
@@ -32,7 +34,6 @@ __all__ = [
     "RMSNorm",
     "Sequential",
     "clip_grad_norm",
-    "eval",
     "load",
     "load_state_dict",
     "parameters",
