@@ -1,10 +1,10 @@
 """Show or empty the cache of compiled kernels.
 
-Example:
+Downloaded data is kept apart, and `clear` leaves it alone.
+
+examples:
     uop cache info
     uop cache clear
-
-Downloaded data is kept apart, and `clear` leaves it alone.
 """
 
 from __future__ import annotations

@@ -20,7 +20,17 @@ __all__ = ["main"]
 
 _OURS = {
     name: f"uop_ir.cli.{name}"
-    for name in ("run", "simplify", "render", "kernelize", "bench", "explain", "stages", "lab", "check")
+    for name in (
+        "run",
+        "simplify",
+        "render",
+        "kernelize",
+        "bench",
+        "explain",
+        "stages",
+        "lab",
+        "check",
+    )
 }
 _HELP = """\
 usage: uop [--version] COMMAND [ARGUMENTS]

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True, metavar="STAGE", prog="uop check")
     for kind in KINDS:
-        add = _subcommand(kinds, kind, f"grade a stage that stands in for our {kind}").add_argument
+        summary = f"grade a stage that stands in for our {kind}"
+        add = _subcommand(kinds, kind, summary, f"my_{kind} --level 1").add_argument
         add(
             "spec",
             nargs="?",
@@ -40,21 +41,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--level", action="append", help="only this level, by name or number; may be repeated")
         add("--case", type=Path, metavar="FILE", help="only this .uir program")
         add("--random", type=_count, metavar="N", help="how many random programs each level has")
-    add = _subcommand(
-        kinds, "cli", "run .uir cases against a compiler in any language"
-    ).add_argument
+    summary = "run .uir cases against a compiler in any language"
+    add = _subcommand(kinds, "cli", summary, "--command ./my-compiler cases/").add_argument
     add("--command", required=True, metavar="CMD", help="it is run as CMD run|simplify|render FILE")
     add("paths", nargs="*", type=Path, metavar="DIR", help="a folder of cases, or one .uir file")
     add("--jobs", type=_count, default=0, metavar="N", help="cases at once (default: the cores)")
 
 
 def _subcommand(
-    kinds: argparse._SubParsersAction[argparse.ArgumentParser], name: str, summary: str
+    kinds: argparse._SubParsersAction[argparse.ArgumentParser], name: str, summary: str, usual: str
 ) -> argparse.ArgumentParser:
-    parser = kinds.add_parser(name, help=summary, description=summary)
+    parser = kinds.add_parser(
+        name,
+        help=summary,
+        description=f"{summary.capitalize()}.\n\nexample:\n    uop check {name} {usual}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add = parser.add_argument
     add("--seed", type=int, default=0, help="for the random programs and inputs (default: 0)")
-    add("--timeout", type=_seconds, metavar="SECONDS", help="the limit for one case")
+    add("--timeout", type=_seconds, metavar="SECONDS", help="for one case (default: 10)")
     add(
         "--out",
         type=Path,

@@ -19,7 +19,12 @@ from uop_ir.config import KINDS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, prog="uop lab")
-    add = actions.add_parser("new", help="write a new lab package").add_argument
+    add = actions.add_parser(
+        "new",
+        help="write a new lab package",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    ).add_argument
     add("kind", choices=KINDS, metavar="STAGE", help=", ".join(KINDS))
     add("folder", type=Path, metavar="DIR", help="a folder that is new, or empty")
     add("--name", help="what the package, its module and its stage are called (default: my_STAGE)")

@@ -1,10 +1,11 @@
 """Show which stages are in use, and which others are installed.
 
-    uop stages
-    UOP_RENDERER=my_lab:render uop stages
-
 A stage is chosen by its variable, which holds a registered name or module:attribute. Each one in
 use is loaded, and the exit status is 1 if one that you chose cannot be.
+
+examples:
+    uop stages
+    UOP_RENDERER=my_lab:render uop stages
 """
 
 from __future__ import annotations
