@@ -122,7 +122,7 @@ def gradients(y: UOp, xs: Sequence[UOp], context: Context | None = None) -> list
 
 
 def _is_beyond_the_page(node: UOp) -> bool:
-    """Whether the page's table of gradients has no rule for this node."""
+    """Whether the language's table of gradients has no rule for this node."""
     if node.dtype is dtypes.void or node.is_memory:
         return node.op is Op.KERNEL
     if any(
