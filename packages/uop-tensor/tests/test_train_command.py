@@ -104,6 +104,27 @@ def test_ctrl_c_from_a_terminal(tmp_path):
     assert len(nn.load(tmp_path / "file")["losses"]) >= 9
 
 
+# What the `uop` script does, with Ctrl-C pressed as one module is about to be imported.
+INTERRUPTED_IMPORT = """
+import signal, sys
+class Press:
+    def find_spec(name, *_):
+        if name == sys.argv[1]:
+            signal.raise_signal(signal.SIGINT)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.meta_path.insert(0, Press)
+from uop_ir.cli import main
+sys.exit(main(["train", "--steps", "0"]))
+"""
+
+
+@pytest.mark.parametrize("module", ["numpy", "datetime", "uop_ir.node", "uop_data", "tqdm"])
+def test_ctrl_c_during_the_first_imports_is_quiet(module):
+    command = [sys.executable, "-c", INTERRUPTED_IMPORT, module]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (130, "") and "Traceback" not in done.stderr
+
+
 def test_a_loss_that_diverges_is_still_json(train):
     assert train("--lr 9e18 --steps 5 --json")["losses"][-1] is None
 

@@ -3,43 +3,42 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from uop_ir.config import Settings, options, settings
-from uop_ir.dtype import DType, dtypes
-from uop_ir.errors import FaultError, InvalidGraphError, SettingError, StageError, UopError
-from uop_ir.graph import Graph, run_order, version_of
-from uop_ir.interpreter import FailedAssertError, evaluate, interpret, interpret_plan
-from uop_ir.node import UOp
-from uop_ir.ops import (
-    CORE_ALU_OPS,
-    CORE_GRAPH_OPS,
-    CORE_KERNEL_OPS,
-    Axis,
-    AxisKind,
-    Hazard,
-    Op,
-    Reduce,
-    Window,
-)
-from uop_ir.plan import Kernel, Note, Plan, Storage
-from uop_ir.stages import Context, Program, Target
-from uop_ir.walk import inline_calls, substitute, toposort, transform
-
 if TYPE_CHECKING:
     from uop_ir.boundary import gradients, simplify
     from uop_ir.compiled import Compiled, KernelTime
+    from uop_ir.config import Settings, options, settings
     from uop_ir.driver import compile as compile
     from uop_ir.driver import make_plan
+    from uop_ir.dtype import DType, dtypes
+    from uop_ir.errors import FaultError, InvalidGraphError, SettingError, StageError, UopError
     from uop_ir.expander import expand, expand_math
     from uop_ir.explainer import explain
+    from uop_ir.graph import Graph, run_order, version_of
+    from uop_ir.interpreter import FailedAssertError, evaluate, interpret, interpret_plan
     from uop_ir.loops import lower_loops
+    from uop_ir.node import UOp
+    from uop_ir.ops import (
+        CORE_ALU_OPS,
+        CORE_GRAPH_OPS,
+        CORE_KERNEL_OPS,
+        Axis,
+        AxisKind,
+        Hazard,
+        Op,
+        Reduce,
+        Window,
+    )
+    from uop_ir.plan import Kernel, Note, Plan, Storage
     from uop_ir.plan_text import format_kernel, format_plan
     from uop_ir.registry import stage, stage_name
     from uop_ir.rewrite import Rules, record_rewrites
+    from uop_ir.stages import Context, Program, Target
     from uop_ir.text.module import Module
     from uop_ir.text.parser import parse
     from uop_ir.text.printer import format_uir
     from uop_ir.text.source import ParseError
     from uop_ir.verify import verify_plan
+    from uop_ir.walk import inline_calls, substitute, toposort, transform
 
 # `compile` is public too. It is not listed, so that `import *` leaves Python's own alone.
 __all__ = [
@@ -103,30 +102,35 @@ __all__ = [
     "version_of",
 ]
 
-# These load on first use, so that a command starts with only the modules that it needs.
-_LAZY = {
-    "gradients": "boundary",
-    "simplify": "boundary",
-    "Compiled": "compiled",
-    "KernelTime": "compiled",
-    "compile": "driver",
-    "make_plan": "driver",
-    "expand": "expander",
-    "expand_math": "expander",
-    "explain": "explainer",
-    "lower_loops": "loops",
-    "format_kernel": "plan_text",
-    "format_plan": "plan_text",
-    "stage": "registry",
-    "stage_name": "registry",
-    "Rules": "rewrite",
-    "record_rewrites": "rewrite",
-    "Module": "text.module",
-    "parse": "text.parser",
-    "format_uir": "text.printer",
-    "ParseError": "text.source",
-    "verify_plan": "verify",
+# Each name loads on first use. So a command starts with only the modules that it needs, and is
+# ready for Ctrl-C before the slow import of numpy.
+_NAMES_BY_MODULE = {
+    "boundary": "gradients simplify",
+    "compiled": "Compiled KernelTime",
+    "config": "Settings options settings",
+    "driver": "compile make_plan",
+    "dtype": "DType dtypes",
+    "errors": "FaultError InvalidGraphError SettingError StageError UopError",
+    "expander": "expand expand_math",
+    "explainer": "explain",
+    "graph": "Graph run_order version_of",
+    "interpreter": "FailedAssertError evaluate interpret interpret_plan",
+    "loops": "lower_loops",
+    "node": "UOp",
+    "ops": "CORE_ALU_OPS CORE_GRAPH_OPS CORE_KERNEL_OPS Axis AxisKind Hazard Op Reduce Window",
+    "plan": "Kernel Note Plan Storage",
+    "plan_text": "format_kernel format_plan",
+    "registry": "stage stage_name",
+    "rewrite": "Rules record_rewrites",
+    "stages": "Context Program Target",
+    "text.module": "Module",
+    "text.parser": "parse",
+    "text.printer": "format_uir",
+    "text.source": "ParseError",
+    "verify": "verify_plan",
+    "walk": "inline_calls substitute toposort transform",
 }
+_LAZY = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
 if not TYPE_CHECKING:
 

@@ -10,14 +10,18 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 
 from uop_ir.errors import UopError
 
 __all__ = ["main"]
 
+_INTERRUPTED = 130  # the shell's status for Ctrl-C
 _OURS = {
     name: f"uop_ir.cli.{name}"
     for name in (
@@ -57,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _refuse(stop.code)
         return stop.code or 0
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     except BrokenPipeError:  # as in `uop render big.uir | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -109,9 +113,25 @@ def _load(name: str) -> ModuleType:
         hint = f"did you mean `uop {close[0]}`?" if close else f"try one of {', '.join(verbs)}"
         raise UopError(f"no command `{name}`; {hint}")
     try:
-        return importlib.import_module(verbs[name])
+        with _exiting_on_interrupt():
+            return importlib.import_module(verbs[name])
     except ImportError as error:
         raise UopError(f"the command `{name}` cannot be loaded: {error}") from error
+
+
+@contextmanager
+def _exiting_on_interrupt() -> Iterator[None]:
+    """Inside, Ctrl-C ends the process at once. An import has nothing to save, and may swallow a
+    KeyboardInterrupt or turn it into another error, as numpy's does."""
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not usual or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _overview() -> str:
