@@ -1,12 +1,14 @@
 """Finding a compiler, and the disk cache under every fault that we can cause."""
 
 import argparse
+import multiprocessing
 import os
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from uop_render_c import cache, cache_command, compiler
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="cc is not installed")
 
+NOBODY = 65534
 RUN_A_PLAN = """
 import c_plans
 builder = c_plans.Builder()
@@ -162,13 +165,26 @@ def test_a_home_that_cannot_be_made_is_not_needed(monkeypatch, tmp_path):
     assert answer(1) == 1
 
 
-def test_a_read_only_cache_is_read_and_not_written(wrap, folder):
-    starts = wrap()
-    answer(1)
-    folder.chmod(0o500)
-    if os.access(folder, os.W_OK):
-        pytest.skip("this user can write anywhere")
-    assert (answer(1), starts(), answer(2), len(cache.entries(folder))) == (1, 1, 2, 1)
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_read_only_cache_is_read_and_not_written(monkeypatch):
+    def as_an_ordinary_user():
+        if not os.geteuid():  # root can write anywhere
+            os.setuid(NOBODY)
+        tempfile.tempdir = None  # root's choice may be closed to this user
+        with tempfile.TemporaryDirectory() as root:
+            monkeypatch.setenv("UOP_CACHE", root)
+            answer(1)
+            (folder := cache.location()).chmod(0o500)
+            assert not os.access(folder, os.W_OK)
+            assert (answer(2), len(list(folder.iterdir()))) == (2, 1)
+            monkeypatch.delattr(compiler.Compiler, "build")
+            assert answer(1) == 1
+
+    answer(0)  # imports all that is needed, as that user may not be able to read this Python
+    child = multiprocessing.get_context("fork").Process(target=as_an_ordinary_user)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 def test_the_cache_is_private(wrap, folder, monkeypatch):
