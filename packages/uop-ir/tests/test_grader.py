@@ -75,6 +75,13 @@ def test_an_accident_is_a_failed_case_and_the_run_goes_on(does, kind, said, caps
     assert (later["name"], later["ok"]) == ("sqrt", True)
 
 
+def test_a_failure_shows_only_what_its_own_case_printed(capsys):
+    spec = expander_whose_floor("print('got here'); return operands[0]")
+    [level] = check(capsys, "expander", spec, "--level", "floor", "--random", "0")
+    heading, *lines = level["failures"][0]["detail"].splitlines()
+    assert (heading, set(lines)) == ("its output:", {"got here"})
+
+
 @pytest.mark.parametrize("source", ["def expand(:", "import os; os.abort()", "expand = 3"])
 def test_a_stage_that_cannot_be_loaded_fails_every_level(source, capsys):
     Path("theirs.py").write_text(source)

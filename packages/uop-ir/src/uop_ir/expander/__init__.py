@@ -81,7 +81,7 @@ def expand(name: str, operands: Sequence[UOp], context: Context = Context()) -> 
     if theirs is None:
         return ours
     if not isinstance(theirs, UOp) or (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
-        rule = f"for `{name}`, expected a {ours.dtype} value of shape {ours.shape}"
+        rule = f"for `{name}`, expected a node of {ours.dtype} and shape {ours.shape}"
         raise broke(describe("expander"), rule, f"found {theirs!r:.200}")
     return theirs
 

@@ -47,7 +47,8 @@ class Worker:
             if text is not None and (failure := self.judge(None, (), max(seconds, 10))):
                 return failure
         assert self._process and self._process.stdin
-        self._output.truncate(0)
+        self._output.seek(0)  # the process shares this position, and would write beyond the end
+        self._output.truncate()
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(json.dumps([text, asks]).encode() + b"\n")
             self._process.stdin.flush()
@@ -69,7 +70,7 @@ class Worker:
                 self._output.close()
 
     def _start(self) -> None:
-        self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         path = os.pathsep.join([*filter(None, sys.path), os.getcwd()])
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", __name__, self.kind, self.spec],
