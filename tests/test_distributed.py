@@ -217,6 +217,7 @@ FAILURES = {
     "bad label": ("y = Tensor([7])", "(?s)rank 1 of 2: .*IndexError"),
     "leaves early": ("break", "rank 0 of 2: rank 1 has finished"),
     "exits": ("sys.exit('enough')", "rank 1 of 2: exit: enough"),
+    "exits with 256": ("sys.exit(256)", "rank 1 of 2: exit: 256"),
     "stuck": ("time.sleep(1000)", "rank 0 of 2: waited 2 s"),
     "drifts": ("layer.bias.assign(layer.bias + 1)", "rank 1 of 2: these differ .*: bias"),
     "skips a gradient": ("wanted = wanted[:1]", "parameter 1 has a gradient on only some"),
@@ -248,6 +249,44 @@ def test_trouble_on_one_rank_ends_them_all(mpiexec, failure):
     assert job.returncode != 0 and "finished\n" not in job.stdout
     assert re.search(message, job.stdout + job.stderr), job.stdout + job.stderr
     assert all(ends(Path(f"pid{rank}").read_text()) for rank in range(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "shape", ["2 + world.rank", "3 - world.rank", "(1, 2)[:: 1 - 2 * world.rank]"]
+)
+def test_ranks_that_average_different_shapes_get_no_answer(mpiexec, shape):
+    code = f"""
+        with World() as world:
+            print("answer", world.mean(Tensor.ones({shape}), count=1).tolist(), flush=True)
+    """
+    job = mpiexec(2, script(code))
+    assert job.returncode != 0 and "answer" not in job.stdout
+    assert re.search("different shapes|(?i:truncated)", job.stderr), job.stderr  # ours, or MPI's
+
+
+@pytest.mark.slow
+def test_mistaken_arguments_are_refused(mpiexec):
+    code = """
+        from pytest import raises
+        from uop_tensor import ExportError, export
+
+        x = np.zeros(4)
+        with World() as world:
+            for batch in ((x, x), {"x": x}, 3):
+                with raises(TypeError, match="shard"):
+                    world.shard(batch)
+            for method in (world.broadcast, world.check_same):
+                for obj in (x, 3, {"x": x}):
+                    with raises(ValueError, match="holds no tensors"):
+                        method(obj)
+            with raises(ValueError, match="count must be one number"):
+                world.mean(Tensor(x), count=Tensor([1, 2]))
+            with raises(ExportError, match="no MPI"):
+                export(lambda x: world.mean(x, count=1), x, path="out")
+    """
+    job = mpiexec(1, script(code))
+    assert job.returncode == 0, job.stderr
 
 
 @pytest.mark.slow

@@ -24,6 +24,7 @@ from uop_tensor.engine.handle import expect_tensor
 from uop_tensor.internal import peek, random_state, set_random_state, tracing
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between ranks; so large that nearby seeds never meet
+_MARK_BYTES = 4  # of a hash of the shapes; each is one float, summed exactly by up to 65,536 ranks
 
 
 class World:
@@ -105,6 +106,12 @@ class World:
 
         Shares differ by at most one row, and may be empty.
         """
+        for x in batch:
+            if isinstance(x, tuple | dict) or not hasattr(x, "__len__"):
+                raise TypeError(
+                    f"shard: expected arrays or tensors, not {type(x).__name__}; "
+                    "give each as an argument of its own, as in shard(x, y)"
+                )
         lengths = {len(x) for x in batch}
         if len(lengths) != 1:
             raise ValueError(f"shard: expected arrays of one length; got {[*map(len, batch)]}")
@@ -158,38 +165,59 @@ class World:
     def _state(self, caller: str, obj: object) -> dict[str, Any]:
         if tracing():
             raise DistributedError(f"call {caller} outside the jitted function")
-        return {name: peek(x) for name, x in nn.state_dict(obj).items()}
+        tensors = nn.state_dict(obj)
+        if not tensors and not (isinstance(obj, list | tuple | dict) and len(obj) == 0):
+            raise ValueError(
+                f"{caller}: this {type(obj).__name__} holds no tensors; "
+                "put an array or a number in a Tensor first"
+            )
+        return {name: peek(x) for name, x in tensors.items()}
 
     def _means(self, xs: list[Tensor], count: float | Tensor, present: list[bool]) -> list[Tensor]:
         dtype = dtypes.f64 if any(x.dtype is dtypes.f64 for x in xs) else dtypes.f32
+        layout = repr([dtype.name, len(present), *(x.shape for x in xs)])
+        mark = list(hashlib.sha256(layout.encode()).digest()[:_MARK_BYTES])
         with no_grad():
             weight = count if isinstance(count, Tensor) else Tensor(float(count), dtype)
+            if weight.numel() != 1:
+                raise ValueError(f"count must be one number, not a tensor of shape {weight.shape}")
             weight = weight.cast(dtype).reshape(())
             # The mean of an empty share is NaN, and must not count.
             sums = [weight.eq(0).where(0, x.cast(dtype) * weight) for x in xs]
-            total, *sums = exchange(partial(self._all_reduce, present), [weight, *sums])
+            total, *sums = exchange(partial(self._all_reduce, mark, present), [weight, *sums])
             return [x / total for x in sums]
 
-    def _all_reduce(self, present: Sequence[bool], sent: Arrays, received: Arrays) -> None:
-        """The first array is the count. Last in the buffer go the ranks that have each gradient."""
+    def _all_reduce(
+        self, mark: Sequence[int], present: Sequence[bool], sent: Arrays, received: Arrays
+    ) -> None:
+        """Sum one buffer: `mark`, the count, the other arrays, and which gradients this rank has.
+
+        MPI may add up buffers of different sizes without a word. The mark is a hash of the shapes,
+        and comes first so that it is in the same place in each.
+        """
         if not 0 <= sent[0][0] < np.inf:
             raise ValueError(f"count is {sent[0][0]}; it must be 0 or more")
-        dtype, size = sent[0].dtype, sum(array.size for array in sent)
-        if self._flat.size < (needed := (size + len(present)) * dtype.itemsize):
+        dtype, start = sent[0].dtype, len(mark)
+        end = start + sum(array.size for array in sent)
+        if self._flat.size < (needed := (end + len(present)) * dtype.itemsize):
             self._flat = np.empty(needed, np.uint8)
         flat = self._flat[:needed].view(dtype)
-        np.concatenate(sent, out=flat[:size])
-        flat[size:] = present
+        np.concatenate(sent, out=flat[start:end])
+        flat[:start], flat[end:] = mark, present
         self._link.sum(flat)
-        if flat[0] == 0:
+        if flat[:start].tolist() != [byte * self.size for byte in mark]:
+            raise DistributedError(
+                "the ranks are averaging tensors of different shapes or dtypes; every rank must "
+                "make the same calls, with a loss that is already a mean over its rows"
+            )
+        if flat[start] == 0:
             raise ValueError("count is 0 on every rank, so there is no mean")
-        for k, ranks in enumerate(flat[size:].tolist()):
+        for k, ranks in enumerate(flat[end:].tolist()):
             if ranks not in (0, self.size):
                 raise DistributedError(
                     f"parameter {k} has a gradient on only some ranks; "
                     "loss.backward(params) gives one to each"
                 )
-        start = 0
         for array in received:
             array[:] = flat[start : start + array.size]
             start += array.size
@@ -201,7 +229,8 @@ class World:
         if isinstance(error, KeyboardInterrupt):
             status, message = 130, "interrupted"
         elif isinstance(error, SystemExit):
-            status, message = error.code if isinstance(error.code, int) else 1, f"exit: {error}"
+            code = error.code % 256 if isinstance(error.code, int) else 1  # all that a shell sees
+            status, message = code or 1, f"exit: {error}"
         elif isinstance(error, UopError | OSError):
             status, message = 2, str(error)
         else:

@@ -91,7 +91,12 @@ def _trace(
 
 
 def _check_repeatable(trace: StandaloneTrace, reach: Reach) -> None:
-    """Refuse a function whose second call would differ from its first in more than data."""
+    """Refuse a function that needs MPI, or whose calls would differ in more than data."""
+    if trace.exchanges:
+        raise ExportError(
+            "export: the function averages over the ranks of a World, and exported C has no MPI. "
+            "Export the step without that call"
+        )
     if any(x in reach for x in trace.own.values()):
         raise ExportError(
             "export: the function stores a new tensor outside itself, which C cannot repeat. "
