@@ -164,9 +164,24 @@ def test_the_demo_refuses_files_that_do_not_fit(tmp_path):
         "-i other.inputs": "ends within",
         "-i missing": "missing",
         "-x": "usage",
+        "-o model.inputs": "would overwrite",
+        "-o model.weights": "would overwrite",
+        "-s model.inputs": "would overwrite",
+        "-o both -s both": "would overwrite",
     }.items():
         job = subprocess.run([*command, *flags.split()], cwd=tmp_path, capture_output=True)
         assert job.returncode == 1 and message in job.stderr.decode()
+    subprocess.run([*command, "-s", "model.weights"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("name", ["in", "out"])
+def test_no_argument_takes_a_name_of_the_models_own(tmp_path, name):
+    def f(weights, run):
+        return {"error": weights - run, "run": run + 1}
+
+    x, y = normal(2), normal(2, seed=1)
+    export(f, x, y, path=tmp_path, name=name)
+    assert call(tmp_path, build(tmp_path), [(x, y)]) == (x - y).tobytes() + (y + 1).tobytes()
 
 
 def test_what_c_could_not_repeat_is_refused(tmp_path):

@@ -63,6 +63,9 @@ class Interface:
         self.changed = {port.replaces for port in ports if port.replaces}
         self.names: dict[Port, str] = {}
         taken = {"tag", "padding", *_RESERVED.split()}
+        # A model called `in` or `out` has names that an argument could have too.
+        if re.match(r"(in|out)(_|$)", name):
+            taken |= {f"{name}_{word}" for word in ("weights", "run", "error", "embedded")}
         for port in (*self.inputs, *self.outputs, *self.weights):
             prefix = {"input": "in_", "output": "out_"}.get(port.role, "")
             stem = re.sub(r"[^a-z0-9]+", "_", prefix + port.name.lower()).strip("_")
