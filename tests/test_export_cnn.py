@@ -96,3 +96,15 @@ def test_fifty_exact_steps_have_the_same_bits_on_aarch64(checkpoint, tmp_path, t
 def test_a_bad_flag_gets_one_message(checkpoint, tmp_path, capsys, flags):
     assert main(["export", str(checkpoint), "-o", str(tmp_path / "out"), *flags.split()]) == 2
     assert capsys.readouterr().err.count("\n") == 1 and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "command"),
+    [
+        ("--target neon --threads 2", "cc -O2 *.c -lm -pthread"),
+        ("--target avx2", "cc -O2 -march=native *.c -lm"),
+    ],
+)
+def test_the_build_command_suits_the_flags(checkpoint, tmp_path, capsys, flags, command):
+    assert main(["export", str(checkpoint), "-o", str(tmp_path), *flags.split()]) == 0
+    assert capsys.readouterr().out.endswith(f"build there with: {command}\n")

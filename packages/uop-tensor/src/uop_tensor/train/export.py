@@ -64,7 +64,8 @@ def run(args: argparse.Namespace) -> int:
         embed=args.embed,
     )
     print(f"wrote {', '.join(file.name for file in files)} in {args.output}")
-    print(f"build there with: cc -O2 *.c -lm{' -pthread' * (args.threads > 1)}")
+    march = " -march=native" * (args.target in ("avx2", "avx512", "native"))
+    print(f"build there with: cc -O2{march} *.c -lm{' -pthread' * (args.threads > 1)}")
     return 0
 
 
