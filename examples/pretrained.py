@@ -27,7 +27,9 @@ def model_file(model, name):
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download(model, name))
-    except (ImportError, OSError, ValueError) as error:
+    except ImportError as error:
+        sys.exit(f'error: {error}; to download {model}, run pip install ".[examples]"')
+    except (OSError, ValueError) as error:
         sys.exit(f"error: {model} is not a folder, and its {name} cannot be downloaded: {error}")
 
 
