@@ -209,6 +209,28 @@ def test_another_compiler(text, does, said, capsys):
     assert all(said in failure["message"] for failure in level["failures"])
 
 
+FAILING = "# café\n# expect: assert_fail\n# failing: %t\n%t = assert 1 2\n"
+
+
+@pytest.mark.parametrize(
+    ("saved", "said"),
+    [
+        (FAILING.replace("\n", "\r\n").encode("utf-8-sig"), "stderr is not the one line"),
+        (FAILING.replace(" ", "\t").encode(), "stderr is not the one line"),
+        (FAILING.replace("\n", "  \n  ").encode(), "stderr is not the one line"),
+        (FAILING.replace("# failing: %t", "#\tfailing:\t%u").encode(), "header disagrees"),
+        (FAILING.encode("utf-16"), "found UTF-16"),
+    ],
+    ids=["windows", "tabs", "spaces", "one_tabbed_header", "utf16"],
+)
+def test_a_cases_header_as_people_save_it(saved, said, capsys):
+    Path("case.uir").write_bytes(saved)
+    [level] = check(capsys, "cli", "--command", "false", "case.uir")
+    [failure] = level["failures"]
+    assert said in failure["message"]
+    assert failure["actual"] == ("nothing" if failure["kind"] == "wrong" else "")
+
+
 def test_another_compilers_failure_is_cut_down_to_one_assert(capsys):
     lines = [f"%a{k} = add {k} 1\n%t{k} = assert %a{k} {k + 1}\n" for k in range(20)]
     Path("case.uir").write_text(

@@ -23,6 +23,7 @@ from uop_ir.grader.cases import BOOLS, EDGE_FLOATS, EDGE_INTS, Data
 from uop_ir.grader.compare import Failure, compare
 from uop_ir.grader.listing import needed_by, read, spell
 from uop_ir.ops import ELEMENTWISE_OPS
+from uop_ir.text.source import read_lines
 
 SECONDS, MAX_BYTES = 10.0, 20_000  # the language's limits, unless a header says otherwise
 SAMPLES = 250  # inputs on which a simplified program is compared
@@ -53,7 +54,8 @@ class Header:
     @staticmethod
     def of(text: str) -> Header:
         top = re.split(r"(?m)^[ \t]*[^#\s]", text, maxsplit=1)[0]
-        lines = [line[2:].partition(":") for line in top.splitlines() if line.startswith("# ")]
+        comments = [" ".join(line.split()) for line in top.splitlines()]
+        lines = [line[2:].partition(":") for line in comments if line.startswith("# ")]
         pairs = [(key.strip(), value.strip()) for key, _, value in lines]
         return Header({k: v for k, v in pairs if k in _FIELDS and re.fullmatch(_FIELDS[k], v)})
 
@@ -71,6 +73,10 @@ class Header:
 def judge(command: Sequence[str], case: Path, seconds: float | None, seed: int) -> None:
     header = Header.of(case.read_bytes().decode("utf-8-sig", errors="replace"))
     if not header.verb:
+        try:
+            read_lines(case.read_bytes(), str(case))
+        except uop_ir.ParseError as error:  # the way that it was saved may hide its header
+            raise _bad_case(error.reason) from None
         raise _bad_case("it has no `# expect:`, `# simplify:` or `# render` header")
     seconds = seconds or float(header.fields.get("time", SECONDS))
     whole = [*command, header.verb, str(case)]
@@ -147,10 +153,11 @@ def _run(command: Sequence[str], case: Path, header: Header, seconds: float) -> 
     except Failure as failure:
         expected = failure.expected and f"{failure.expected} ({line or 'every assert passes'})"
         raise replace(failure, expected=expected) from None
+    printed = " | ".join(errors[:3]) or "nothing"
     if verdict == "assert_fail" and errors != [line]:
-        raise Failure("wrong", "stderr is not the one line", line, " | ".join(errors[:3]))
+        raise Failure("wrong", "stderr is not the one line", line, printed)
     if verdict == "invalid" and not any(x.startswith("invalid:") for x in errors):
-        raise Failure("wrong", "no line of stderr starts `invalid:`", line, " | ".join(errors[:3]))
+        raise Failure("wrong", "no line of stderr starts `invalid:`", line, printed)
 
 
 # ---- simplify
