@@ -1,10 +1,12 @@
 """`uop train`, as a user meets it."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -86,7 +88,8 @@ def test_ctrl_c_leaves_a_checkpoint_that_resumes(step, kept, train, monkeypatch)
 
     with monkeypatch.context() as patch:
         patch.setattr(Run, "step", interrupted)
-        train("--steps 20 --save parts", status=130)
+        said = train("--steps 20 --save parts", status=130)
+    assert f"interrupted at step {kept}; go on with --resume parts" in said
     assert len(train("--resume parts --save parts --json")["losses"]) == 20 - kept
     assert Path("parts").read_bytes() == Path("whole").read_bytes()
 
@@ -102,6 +105,25 @@ def test_ctrl_c_from_a_terminal(tmp_path):
         rest = process.stderr.read()
     assert process.returncode == 130 and "Traceback" not in rest and "--resume file" in rest
     assert len(nn.load(tmp_path / "file")["losses"]) >= 9
+
+
+def test_ctrl_c_does_not_wait_for_the_c_compiler(tmp_path):
+    compiler = tmp_path / "cc"
+    compiler.write_text('#!/bin/sh\ntouch "$0.started"\nexec sleep 600\n')
+    compiler.chmod(0o755)
+    command = [sys.executable, "-m", "uop_ir", "train", "--save", tmp_path / "file"]
+    options = {"env": os.environ | {"CC": str(compiler)}, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, **options) as process:
+        try:
+            while not (tmp_path / "cc.started").exists() and process.poll() is None:
+                time.sleep(0.01)
+            process.send_signal(signal.SIGINT)
+            said = process.communicate(timeout=30)[1]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == 130 and "Traceback" not in said and "--resume" in said
+    assert len(nn.load(tmp_path / "file")["losses"]) == 0
 
 
 # What the `uop` script does, with Ctrl-C pressed as one module is about to be imported.

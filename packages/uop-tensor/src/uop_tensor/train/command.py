@@ -87,8 +87,7 @@ def _run(args: argparse.Namespace, world: World | None) -> int:
         _say(f"{world.size} rank{'s share' if world.size > 1 else ' takes'} each batch")
     seconds = _train(training, train, args.save)
     if len(training.losses) < recipe.last_step:
-        kept = f"; go on with --resume {args.save}" if args.save else ""
-        _say(f"interrupted at step {len(training.losses)}{kept}")
+        _say(_interruption(len(training.losses), args.save))
         return INTERRUPTED
     if world:
         world.check_same(training.model)
@@ -183,7 +182,9 @@ def _train(training: Run, images: Images, save: Path | None) -> list[float]:
             timed_step()
     except KeyboardInterrupt:
         if save:
-            nn.save(before, save)
+            with _deferring_interrupt():
+                nn.save(before, save)
+        _say(_interruption(done, save))
         raise
     del before
     with _deferring_interrupt() as interrupted:
@@ -214,6 +215,10 @@ def _deferring_interrupt() -> Iterator[threading.Event]:
 
 def _say(message: str) -> None:
     print(message, file=sys.stderr)
+
+
+def _interruption(step: int, save: Path | None) -> str:
+    return f"interrupted at step {step}" + (f"; go on with --resume {save}" if save else "")
 
 
 def _introduction(recipe: Recipe, train: Images, test: Images) -> str:
