@@ -194,6 +194,15 @@ PAST_A_LIMIT = {
     "elements": (lambda: "%a = expand 1 shape=[99999999 99999999]", "run", "elements"),
     "buffer": (lambda: f"%a = buffer {2**40} slot=0 dtype=f32", "run", "2147483647"),
     "call depth": (lambda: chain("const 1", "call %{}", 10_001), "run", "depth"),
+    "params": (lambda: chain("const 1", "param {} dtype=i32", 4097), "run", "params"),
+    "loop depth": (
+        lambda: (
+            "".join(f"%r{k} = range 1\n" for k in range(49))
+            + chain("const 0", "add %{0} %r{0}", 49)
+        ),
+        "run",
+        "nested",
+    ),
     "memory": (
         lambda: f"%a = buffer {2**30} slot=0 dtype=f32\n%v = load %a\n%t = assert %v %v",
         "run",
