@@ -109,7 +109,9 @@ def test_ctrl_c_from_a_terminal(tmp_path):
 
 def test_ctrl_c_does_not_wait_for_the_c_compiler(tmp_path):
     compiler = tmp_path / "cc"
-    compiler.write_text('#!/bin/sh\ntouch "$0.started"\nexec sleep 600\n')
+    compiler.write_text(  # the pool is compiled on another thread, which nothing waits for
+        '#!/bin/sh\nsleep 1\ngrep -q uop_launch 0.c || touch "$0.started"\nexec sleep 600\n'
+    )
     compiler.chmod(0o755)
     command = [sys.executable, "-m", "uop_ir", "train", "--save", tmp_path / "file"]
     options = {"env": os.environ | {"CC": str(compiler)}, "text": True, "start_new_session": True}
@@ -143,6 +145,29 @@ sys.exit(main(["train", "--steps", "0"]))
 @pytest.mark.parametrize("module", ["numpy", "datetime", "uop_ir.node", "uop_data", "tqdm"])
 def test_ctrl_c_during_the_first_imports_is_quiet(module):
     command = [sys.executable, "-c", INTERRUPTED_IMPORT, module]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (130, "") and "Traceback" not in done.stderr
+
+
+INTERRUPTED_FINALIZER = """
+import signal, sys
+from uop_ir.cli import main
+from uop_tensor.train.run import Run
+class Litter:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+def step(run, images, real=Run.step):
+    if not run.losses:
+        Litter()
+    real(run, images)
+Run.step = step
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.exit(main(["train"]))
+"""
+
+
+def test_ctrl_c_in_a_finalizer_is_not_lost():
+    command = [sys.executable, "-c", INTERRUPTED_FINALIZER]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (130, "") and "Traceback" not in done.stderr
 

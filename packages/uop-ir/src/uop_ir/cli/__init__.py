@@ -53,7 +53,8 @@ commands:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, by default this process's, and return its exit status."""
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with _repeating_lost_interrupts():
+            status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return status
     except SystemExit as stop:  # argparse has printed the help, or what is wrong with the flags
@@ -132,6 +133,25 @@ def _exiting_on_interrupt() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextmanager
+def _repeating_lost_interrupts() -> Iterator[None]:
+    """Python prints and drops a Ctrl-C that lands in a finalizer, and a compile runs one for every
+    node. Inside, it is sent again a moment later, when the finalizer has returned."""
+    usual = sys.unraisablehook
+
+    def hook(lost: sys.UnraisableHookArgs) -> None:
+        if lost.exc_type is KeyboardInterrupt:
+            threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
+        else:
+            usual(lost)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
 
 
 def _overview() -> str:
