@@ -1,7 +1,11 @@
 """`uop check` and `uop lab`: whatever a student's code does, the run ends in a useful report."""
 
 import json
+import os
+import select
 import shlex
+import signal
+import subprocess
 import sys
 import textwrap
 import tomllib
@@ -73,6 +77,20 @@ def test_an_accident_is_a_failed_case_and_the_run_goes_on(does, kind, said, caps
     assert said in failure["message"] + failure["detail"]
     assert "floor" in Path(failure["file"]).read_text()
     assert (later["name"], later["ok"]) == ("sqrt", True)
+
+
+def test_a_hung_stage_does_not_outlive_a_grader_that_is_killed():
+    os.mkfifo("alive")  # it reads as ended once the process that writes to it is gone
+    spec = expander_whose_floor(
+        "os.write(os.open('alive', os.O_WRONLY), b'%d' % os.getpid())\nwhile True: pass"
+    )
+    command = [sys.executable, "-m", "uop_ir", "check", "expander", spec, "--level", "floor"]
+    with subprocess.Popen(command) as grader, open("alive", "rb", buffering=0) as alive:
+        worker = int(alive.read(20))
+        grader.kill()
+        if not select.select([alive], [], [], 20)[0]:
+            os.kill(worker, signal.SIGKILL)
+            pytest.fail("the stage is still running")
 
 
 def test_a_failure_shows_only_what_its_own_case_printed(capsys):

@@ -17,6 +17,8 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
+import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -147,7 +149,15 @@ def _prefer_this_folder(spec: str) -> None:
         sys.path.insert(0, os.getcwd())
 
 
+def _end_with(grader: int) -> None:
+    """If the grader is killed, as an autograder's limit may do, nobody else would stop a hang."""
+    while os.getppid() == grader:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 def _serve(kind: str, spec: str) -> None:
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
