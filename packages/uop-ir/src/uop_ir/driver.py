@@ -8,8 +8,10 @@ result. A pass runs only if the graph holds an op that it is for.
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -37,6 +39,20 @@ from uop_ir.verify import broke, verify_plan
 from uop_ir.walk import substitute, toposort, transform
 
 
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Graphs have no cycles, and searching them for some would take a seventh of a compile."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_cycle_collection()
 def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
     """Compile `graph` with the stages and settings in force, ready to run on its buffers."""
     debug = settings().debug

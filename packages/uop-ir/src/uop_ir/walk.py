@@ -2,39 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from uop_ir.node import UOp
 from uop_ir.ops import Op
 
 Edges = Callable[[UOp], Sequence[UOp]]
 
+_CALL = Op.CALL  # Python 3.11 is slow to find an enum's member, and these loops are the hottest
+
 
 def operands(node: UOp) -> Sequence[UOp]:
     """A node's operands, less the body of a call, whose params belong to another scope."""
-    return node.src[1:] if node.op is Op.CALL else node.src
+    return node.src[1:] if node.op is _CALL else node.src
 
 
 def toposort(roots: Iterable[UOp], edges: Edges = operands) -> list[UOp]:
     """Every node under `roots`, once, after its operands: depth first, left to right."""
     order: list[UOp] = []
     seen: set[UOp] = set()
-    path: list[UOp] = []
-    pending = [iter(roots)]
-    while pending:
-        for node in pending[-1]:
+    path: list[tuple[UOp, Iterator[UOp]]] = []  # each node that is open, and its later siblings
+    pending = iter(roots)
+    while True:
+        for node in pending:
             if node not in seen:
                 seen.add(node)
                 if below := edges(node):
-                    path.append(node)
-                    pending.append(iter(below))
+                    path.append((node, pending))
+                    pending = iter(below)
                     break
                 order.append(node)
         else:
-            pending.pop()
-            if path:
-                order.append(path.pop())
-    return order
+            if not path:
+                return order
+            node, pending = path.pop()
+            order.append(node)
 
 
 def transform(
@@ -48,10 +50,11 @@ def transform(
     in `replace` becomes what it maps to, and is not entered.
     """
     new = dict(replace or {})
+    find = new.__getitem__
     for node in toposort(roots, (lambda u: () if u in new else operands(u)) if new else operands):
         if node not in new:
-            body = node.src[: node.op is Op.CALL]
-            src = body + tuple([new[x] for x in node.src[len(body) :]])
+            src = node.src
+            src = (src[0], *map(find, src[1:])) if node.op is _CALL else tuple(map(find, src))
             rebuilt = node.with_src(src)
             new[node] = change(rebuilt) or rebuilt
     return [new[root] for root in roots]
