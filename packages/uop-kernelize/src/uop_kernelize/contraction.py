@@ -12,6 +12,9 @@
 
 m and k may each be several axes, and a and b any expressions. The copies and the last step are
 elementwise nests, so they are vectorised, or transposed, by that schedule.
+
+If k is one slice and the panels are few, they are all copied first. Then the block is made a strip
+at a time, each one tile high.
 """
 
 from __future__ import annotations
@@ -64,15 +67,18 @@ class _Task:
         side, own = blocking.side, product.rows(blocking.side)
         fold_axes = fold_order(nest, product.factors[1 - side], loops)
 
-        self.rows = loops.box(own, blocking.height, blocking.tile_rows)
+        rows = loops.box(own, blocking.height, blocking.tile_rows)
+        height = blocking.tile_rows if blocking.by_strips else volume(rows.inner)
+        self.rows = loops.box(rows.inner, height, blocking.tile_rows)
         self.columns = loops.box([blocking.lane], blocking.width, self.span)
         self.depth = loops.box(fold_axes, blocking.depth, 8)
         batch = [axis for axis in nest.axes if axis not in own and axis is not blocking.lane]
-        self.outer = [*batch, *self.rows.outer, *self.columns.outer]
-        self.nest = nest.rewritten(self.rows.origin | self.columns.origin | self.depth.origin)
-        factors = resolve(
-            product.factors, self.rows.origin | self.columns.origin | self.depth.origin
-        )
+        self.outer = [*batch, *rows.outer, *self.columns.outer]
+        origin = rows.origin | self.columns.origin | self.depth.origin
+        self.nest, factors = nest.rewritten(origin), resolve(product.factors, origin)
+        if self.rows.origin:
+            self.nest = self.nest.rewritten(self.rows.origin)
+            factors = resolve(factors, self.rows.origin)
         self.panel_factor, self.row_factor = factors[side], factors[1 - side]
 
         (self.column,) = self.columns.inner
@@ -87,9 +93,11 @@ class _Task:
     def body(self) -> Body:
         fill_rows, scalar = self._packed_rows()
         fill_panel, vector = self._packed_panel()
-        panels = repeat(
-            [self.panel], [*fill_panel, *repeat([self.tile], self._tile(scalar, vector))]
-        )
+        tiles = repeat([self.tile], self._tile(scalar, vector))
+        if self.blocking.by_strips:
+            strip = [*fill_rows, *repeat([self.panel], tiles), *self._finish()]
+            return [*repeat([self.panel], fill_panel), *repeat(self.rows.outer, strip)]
+        panels = repeat([self.panel], [*fill_panel, *tiles])
         return [*self._clear(), *repeat(self.depth.outer, [*fill_rows, *panels]), *self._finish()]
 
     def _copy(self, axes: list[UOp], effect: UOp) -> Body:
@@ -121,8 +129,10 @@ class _Task:
         loops, start = self.loops, self.panel * self.span
         if not self.blocking.packs_panel:
             return [], resolve([self.panel_factor], {self.column: start + self.column})[0]
-        scratch = loops.scratch(self.dtype, volume(self.depth.inner) * self.span)
-        row = (flatten(self.depth.inner) * self.span).node()
+        kept = [self.panel] if self.blocking.by_strips and self.panel is not ZERO else []
+        size = volume(self.depth.inner) * self.span
+        scratch = loops.scratch(self.dtype, volume(kept) * size)
+        row = (flatten([*kept, *self.depth.inner]) * self.span).node()
 
         def copy(first: UOp, count: int) -> Body:
             column = loops.axis(count)
@@ -132,8 +142,8 @@ class _Task:
         whole, rest = divmod(extent(self.column), self.span)
         body = loops.when(-self.panel + whole, copy(start, self.span)) if whole else []
         if rest:  # the last panel is filled up with zeros, whose results are never used
-            each = loops.axis(scratch.size)
-            zeros = self._copy([each], scratch.at(each).store(0))
+            each = loops.axis(size)
+            zeros = self._copy([each], scratch.at(each + (scratch.size - size)).store(0))
             body += loops.when(
                 self.panel + (1 - whole), zeros + copy(ZERO + whole * self.span, rest)
             )

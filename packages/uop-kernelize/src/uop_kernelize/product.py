@@ -33,6 +33,8 @@ LINE, SETS, WAYS = 64, 64, 4
 # The cycles for a vector that comes from beyond L2, with the prefetcher's help and without it.
 # It helps while no more than STREAMS rows are read side by side.
 STREAMED, MISSED, STREAMS = 2, 10, 32
+# A last strip overlaps the one before it, which wastes little once there are this many.
+MANY_TILES = 8
 
 
 class Product(NamedTuple):
@@ -59,6 +61,7 @@ class Blocking(NamedTuple):
     """A task is a block of at most `height` x `width` outputs, summed `depth` terms at a time.
 
     It is made of register tiles of `tile_rows` rows, and `tile_vectors` vectors along `lane`.
+    If it goes `by_strips`, one row of tiles is finished before the next is begun.
     """
 
     cycles: float
@@ -72,6 +75,7 @@ class Blocking(NamedTuple):
     width: int
     packs_panel: bool
     packs_rows: bool
+    by_strips: bool = False
 
 
 def choose_blocking(nest: Nest, product: Product, loops: Loops) -> Blocking:
@@ -88,10 +92,11 @@ def choose_blocking(nest: Nest, product: Product, loops: Loops) -> Blocking:
     for blocking in ranked if loops.variant else ranked[:1]:
         if (blocking.lane, blocking.depth) == (ranked[0].lane, ranked[0].depth):
             rivals.setdefault((blocking.height, blocking.width), blocking)
+    model = next(model for model in models if model.lane is ranked[0].lane)
     options = [
         option
         for rival in rivals.values()
-        for option in (rival, rival._replace(packs_rows=not rival.packs_rows))
+        for option in (model.in_strips(rival), rival._replace(packs_rows=not rival.packs_rows))
     ]
     return options[loops.variant % len(options)]
 
@@ -123,7 +128,9 @@ class _Model:
         self.panel_step, self.rows_step = self._step(panel, inner), self._step(scalar, inner)
         self.panel_is_read, self.rows_are_read = panel.op is Op.LOAD, scalar.op is Op.LOAD
         self.finish = expression_cost(nest.effects) + write_cost(nest, lane, loops) / 2
-        self.results = sum(lane in strides(view) for view in nest.writes + views_in(*nest.effects))
+        results = [strides(view).get(lane, 0) for view in nest.writes + views_in(*nest.effects)]
+        self.results = sum(map(bool, results))
+        self.finishes_rows = len(self.rows) == 1 and set(results) <= {0, 1} and not loops.limits
 
     def _step(self, factor: UOp, axis: UOp) -> int:
         """The bytes from one term of a factor to the next."""
@@ -139,6 +146,21 @@ class _Model:
         ):
             if height * (width + depth * (self.rows_step > LINE)) * self.itemsize <= L2_BYTES:
                 yield self._blocking(height, width, depth, *tile)
+
+    def in_strips(self, blocking: Blocking) -> Blocking:
+        """The same tiles, a row of them at a time, if all of a task's panels can wait in L2.
+
+        The strip's rows and results then stay in L1. A task is made narrower for this if otherwise
+        every panel would fetch the rows from beyond L2.
+        """
+        span, height = blocking.tile_vectors * self.lanes, min(blocking.height, self.rows[0])
+        tall = height >= MANY_TILES * blocking.tile_rows
+        if not (self.finishes_rows and tall and blocking.depth == self.terms):
+            return blocking
+        room = max(L2_BYTES // 3 // (self.terms * self.itemsize) // span, 1) * span
+        if blocking.width > room and height * self.terms * self.itemsize <= 2 * L2_BYTES:
+            return blocking
+        return blocking._replace(width=min(blocking.width, room), packs_panel=True, by_strips=True)
 
     def _tiles(self) -> Iterator[tuple[int, int]]:
         """Tiles whose sums, one row of the panel and two scalars all fit in registers."""
@@ -168,7 +190,10 @@ class _Model:
         near = self.columns * self.terms * self.itemsize <= L2_BYTES
         fetch = 1 if near else STREAMED if streams else MISSED
         task += panels * vectors * self.terms * (fetch + packs_panel * self.packing)
-        task += height * (self.terms * (2 + 4 * packs_rows) + width * self.finish) / self.lanes
+        streams = packs_rows or self.rows_step <= 4 * LINE or depth <= STREAMS
+        near = math.prod(self.rows) * self.terms * self.itemsize <= L2_BYTES
+        fetch = (STREAMED if near or streams else 2 * MISSED) + 4 * packs_rows
+        task += height * (self.terms * fetch + width * self.finish) / self.lanes
         task += height * self.results * MISSED * (column_blocks > 1)
 
         tasks: float = self.batch * row_blocks * column_blocks

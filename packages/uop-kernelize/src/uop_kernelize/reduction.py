@@ -138,20 +138,20 @@ def _across_in_passes(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Bod
 def _along(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Body:
     """Outputs that share an operand, as in a matrix-vector product, are made a few at a time."""
     outer = _outer(nest, lane)
-    shares = outer and any(
-        outer[-1] not in strides(view) and lane in strides(view) for view in _terms(nest)
-    )
-    if not (shares and _chains(nest) > 1 and extent(outer[-1]) >= 4 * CHAINS):
+    moves = [move for move in map(strides, _terms(nest)) if lane in move]
+    sharing = [a for a in outer if extent(a) >= 4 * CHAINS and any(a not in m for m in moves)]
+    if not sharing or _chains(nest) == 1:
         statements, total = _along_row(nest, lane, ZERO, _chains(nest), loops)
         return loops.spread(outer, statements + resolve(nest.effects, {nest.total: total}), cycles)
 
-    band, row = loops.steps(outer[-1], CHAINS), loops.axis(CHAINS, AxisKind.UNROLL)
-    top = window_start(band, CHAINS, extent(outer[-1]))
-    statements, total = _along_row(nest.rewritten({outer[-1]: top + row}), lane, row, 2, loops)
+    rows = sharing[-1]
+    band, row = loops.steps(rows, CHAINS), loops.axis(CHAINS, AxisKind.UNROLL)
+    top = window_start(band, CHAINS, extent(rows))
+    statements, total = _along_row(nest.rewritten({rows: top + row}), lane, row, 2, loops)
     totals, each = loops.scratch(total.dtype, CHAINS), loops.axis(CHAINS)
-    finish = resolve(nest.effects, {outer[-1]: top + each, nest.total: totals.at(each).load()})
+    finish = resolve(nest.effects, {rows: top + each, nest.total: totals.at(each).load()})
     body = [*statements, *repeat([row], [totals.at(row).store(total)]), *repeat([each], finish)]
-    return loops.spread([*outer[:-1], band], body, cycles)
+    return loops.spread([band if axis is rows else axis for axis in outer], body, cycles)
 
 
 def _along_row(nest: Nest, lane: UOp, row: UOp, chains: int, loops: Loops) -> tuple[Body, UOp]:
