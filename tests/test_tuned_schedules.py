@@ -48,6 +48,12 @@ CASES = {
     "conv": (lambda x, w: x.conv2d(w, padding=1), conv, [(3, 131, 13, 11), (37, 131, 3, 3)]),
     "softmax_prefetching": (Tensor.softmax, softmax, [(701, 333)]),
     "product_prefetching": (matmul, None, [(521, 19), (19, 509)]),
+    "narrow_strips": (matmul, None, [(517, 1013), (1013, 301)]),
+    "strips_with_epilogue": (
+        lambda a, b, c: (a.T @ b.T + c) * c[0],
+        None,
+        [(29, 211), (83, 29), (211, 83)],
+    ),
     "softmax_long": (Tensor.softmax, softmax, [(5, 50257)]),
     "softmax_short": (Tensor.softmax, softmax, [(10007, 11)]),
     "softmax_of_columns": (lambda x: x.T.softmax(), lambda x: softmax(x.T), [(301, 523)]),
@@ -70,6 +76,15 @@ def test_matches_float64_with_the_same_bits_on_any_number_of_threads(name):
             results.append(ours(*map(Tensor, inputs)).numpy())
     close(results[0], (theirs or ours)(*(x.astype(np.float64) for x in inputs)))
     assert results[0].tobytes() == results[1].tobytes()
+
+
+@pytest.mark.parametrize("rows", [47, 48, 49, 131])
+def test_overlapping_strips_update_an_operand_once_and_in_exact_order(rows):
+    a, b, c = randn(rows, 21), randn(21, 37), randn(rows, 37)
+    want = np.add.accumulate(a[:, :, None] * b, axis=1)[:, -1] + c
+    total = Tensor(c)
+    with uop_ir.options(numerics="exact"):
+        assert total.assign(Tensor(a) @ Tensor(b) + total).numpy().tobytes() == want.tobytes()
 
 
 def test_masked_blocks_are_skipped_and_nan_still_fills_its_row():

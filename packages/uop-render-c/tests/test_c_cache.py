@@ -251,3 +251,12 @@ def test_without_a_compiler_ziglang_is_used_or_suggested(monkeypatch, tmp_path):
     (tmp_path / "ziglang.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     assert compiler.find_compiler().command == (sys.executable, "-m", "ziglang", "cc")
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_a_script_named_gcc_gets_no_flag_that_only_gcc_knows(monkeypatch, tmp_path):
+    script = tmp_path / "gcc"
+    script.write_text('#!/bin/sh\nexec clang "$@"\n')
+    script.chmod(0o755)
+    monkeypatch.setenv("CC", shlex.quote(str(script)))
+    assert answer(1) == 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -21,6 +22,11 @@ from uop_render_c import cpu
 FLAGS = (
     *("-O2", "-fPIC", "-pipe", "-fno-unroll-loops"),
     *("-ffp-contract=off", "-fno-math-errno"),
+)
+# These passes take a fifth of GCC's time, and gain nothing on loops that are scheduled already.
+GCC_FLAGS = (
+    *("-fno-tree-vrp", "-fno-tree-pre", "-fno-code-hoisting"),
+    *("-fno-tree-bit-ccp", "-fno-thread-jumps", "-fno-ipa-icf"),
 )
 
 # Starting one more compiler, and linking its output, takes about as long as this much kernel text.
@@ -117,10 +123,19 @@ def _describe(command: list[str], path: str | None, *files: str) -> Compiler:
     # Every word that names a program counts, as in `ccache gcc`. An upgrade replaces the file.
     programs = [*filter(None, (shutil.which(word, path=path) for word in command)), *files]
     stamps = [(os.path.realpath(p), (s := os.stat(p)).st_size, s.st_mtime_ns) for p in programs]
-    flags: tuple[str, ...] = FLAGS
+    flags: tuple[str, ...] = FLAGS + GCC_FLAGS * _is_gcc(command[0])
     if cpu.is_x86() and not any(word.startswith("-march=") for word in command):
         flags += ("-march=native",) + ("-mprefer-vector-width=512",) * (cpu.vector_unit()[0] == 64)
     return Compiler(tuple(command), flags, repr((command, flags, stamps, cpu.description())))
+
+
+def _is_gcc(program: str) -> bool:
+    """Judged without starting it. A script may run any compiler, and macOS's gcc is clang."""
+    file = Path(program).resolve()
+    if not re.fullmatch(r"(.+-)?gcc(-[\d.]+)?", file.name) or not os.access(file, os.R_OK):
+        return False
+    with file.open("rb") as stream:
+        return stream.read(4) == b"\x7fELF"
 
 
 def _units(pieces: Sequence[str]) -> list[str]:
