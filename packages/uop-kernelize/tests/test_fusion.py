@@ -138,3 +138,8 @@ def test_a_note_gives_reasons_and_the_plain_loops():
     assert "it is an output" in dict(kernel.note.reasons).values()
     loops = [u for u in toposort(kernel.note.unscheduled().body) if u.op is Op.RANGE]
     assert {u.arg.kind for u in loops} == {AxisKind.LOOP}
+
+
+def test_the_terms_of_a_long_sum_of_prime_length_are_not_stored():
+    x, y = data(10007), data(10007).apply(Op.EXP2)
+    assert max(temporaries(plan_of((x * y).reduce(Op.ADD, 1), context=FAST))) < 100

@@ -24,6 +24,8 @@ CHEAP, CHEAP_UNOPTIMIZED = 6, 16
 MAX_DEPTH = 2000
 # With this many equal slices of one value, the program is probably a written-out loop.
 MANY_SLICES = 8
+# A long sum is cut into a main part and leftovers. Each computes its own terms.
+FEW_PARTS = 3
 
 SLICE = "it is one of many slices; once it is copied, the steps that use them can share kernels"
 
@@ -53,6 +55,7 @@ class Site(NamedTuple):
     one_to_one: bool = True  # each element once, along whole axes of the root
     repeated: bool = False
     in_fold: bool = False
+    share: float = 1.0  # of the value's elements
 
 
 def _read(node: UOp) -> Estimate:
@@ -144,6 +147,9 @@ class _Fuser:
             return None
         if finishes:
             return _FINISHES
+        parts = not repeated and places <= FEW_PARTS and all(site.in_fold for site in sites)
+        if self.tuned and parts and sum(site.share for site in sites) < 1.01:
+            return None
         if not self._is_cheap(estimate) or (repeated and estimate.cycles > CHEAP):
             return "it costs more to compute again than to read back"
         widens = node.op is Op.CAST and self.estimates[node.src[0]].cycles == 0
@@ -174,6 +180,7 @@ class _Fuser:
             site.one_to_one and keeps_axes,
             site.repeated or (node.size > x.size and node.op not in (Op.PAD, *_ALWAYS)),
             site.in_fold or node.op in _FOLDS,
+            site.share * (node.size / x.size if node.op is Op.SHRINK and node.size < x.size else 1),
         )
 
     def _is_cheap(self, estimate: Estimate) -> bool:

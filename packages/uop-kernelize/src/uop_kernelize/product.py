@@ -24,6 +24,7 @@ from uop_kernelize.reduction import may_reorder
 
 # The block sizes to consider.
 HEIGHTS, WIDTHS, DEPTHS = (512, 256, 128, 64), (1024, 256, 128, 64, 32, 16), (1024, 128, 16)
+SHALLOW = 64  # a sum of so few terms is never sliced
 # A core issues two multiply-adds or two loads a cycle, and a multiply-add takes four.
 PORTS, LATENCY = 2, 4
 # Cycles to go round a tile's loop, and to set a tile up and put it away.
@@ -33,7 +34,7 @@ LINE, SETS, WAYS = 64, 64, 4
 # The cycles for a vector that comes from beyond L2, with the prefetcher's help and without it.
 # It helps while no more than STREAMS rows are read side by side.
 STREAMED, MISSED, STREAMS = 2, 10, 32
-# A last strip overlaps the one before it, which wastes little once there are this many.
+# Strips need their panels packed. That costs little once this many tiles use each.
 MANY_TILES = 8
 
 
@@ -141,7 +142,9 @@ class _Model:
         for height, width, depth, tile in itertools.product(
             dict.fromkeys(min(n, math.prod(self.rows)) for n in HEIGHTS),
             dict.fromkeys(min(n, self.columns) for n in WIDTHS),
-            dict.fromkeys(min(n, self.terms) for n in DEPTHS),
+            dict.fromkeys(min(n, self.terms) for n in DEPTHS)
+            if self.terms > SHALLOW
+            else (self.terms,),
             self._tiles(),
         ):
             if height * (width + depth * (self.rows_step > LINE)) * self.itemsize <= L2_BYTES:
@@ -154,7 +157,7 @@ class _Model:
         every panel would fetch the rows from beyond L2.
         """
         span, height = blocking.tile_vectors * self.lanes, min(blocking.height, self.rows[0])
-        tall = height >= MANY_TILES * blocking.tile_rows
+        tall = height >= (2 if blocking.packs_panel else MANY_TILES) * blocking.tile_rows
         if not (self.finishes_rows and tall and blocking.depth == self.terms):
             return blocking
         room = max(L2_BYTES // 3 // (self.terms * self.itemsize) // span, 1) * span
@@ -178,6 +181,7 @@ class _Model:
         column_blocks, width = _cut((self.columns,), most_columns, span)
         tiles, panels = ceil_div(height, rows), ceil_div(width, span)
         ready = self.panel_is_read and _stays_cached(self.panel_step, depth)
+        ready = ready and (self.panel_step % LINE == 0 or tiles <= 4)  # else it straddles lines
         packs_panel = bool(self.awkward or width % span or (tiles > 2 and not ready))
         crowded = not _stays_cached(self.rows_step, depth)
         packs_rows = panels > 1 and (crowded or not self.rows_are_read)
