@@ -113,7 +113,9 @@ class _Task:
         """Statements that gather this slice of the scalar factor, and the factor as read then."""
         if not self.blocking.packs_rows:
             return [], self.row_factor
-        axes = in_memory_order([*self.rows.inner, *self.depth.inner], views_in(self.row_factor))
+        axes = [*self.rows.inner, *self.depth.inner]
+        if not self.blocking.turns_rows:
+            axes = in_memory_order(axes, views_in(self.row_factor))
         # Rows that are an odd number of cache lines apart fall in every set of the cache.
         line = LINE // self.dtype.itemsize
         shape = [*map(extent, axes[:-1]), (ceil_div(extent(axes[-1]), line) | 1) * line]

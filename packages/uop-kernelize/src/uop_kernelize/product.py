@@ -23,7 +23,8 @@ from uop_kernelize.nest import Nest, extent, views_in, volume
 from uop_kernelize.reduction import may_reorder
 
 # The block sizes to consider.
-HEIGHTS, WIDTHS, DEPTHS = (512, 256, 128, 64), (1024, 256, 128, 64, 32, 16), (1024, 128, 16)
+HEIGHTS, WIDTHS, DEPTHS = (512, 256, 128, 64), (2048, 1024, 256, 128, 64, 32, 16), (1024, 128, 16)
+TURNED_DEPTH = 256  # from here on, rows that lie side by side are transposed as they are packed
 SHALLOW = 64  # a sum of so few terms is never sliced
 # A core issues two multiply-adds or two loads a cycle, and a multiply-add takes four.
 PORTS, LATENCY = 2, 4
@@ -76,6 +77,7 @@ class Blocking(NamedTuple):
     width: int
     packs_panel: bool
     packs_rows: bool
+    turns_rows: bool
     by_strips: bool = False
 
 
@@ -128,6 +130,7 @@ class _Model:
         self.packing = expression_cost([panel]) + self.awkward
         self.panel_step, self.rows_step = self._step(panel, inner), self._step(scalar, inner)
         self.panel_is_read, self.rows_are_read = panel.op is Op.LOAD, scalar.op is Op.LOAD
+        self.can_turn = len(self.rows) == len(nest.fold_axes) == 1 and self.rows_step > LINE
         self.finish = expression_cost(nest.effects) + write_cost(nest, lane, loops) / 2
         results = [strides(view).get(lane, 0) for view in nest.writes + views_in(*nest.effects)]
         self.results = sum(map(bool, results))
@@ -139,16 +142,20 @@ class _Model:
         return max(steps, default=0) * self.itemsize
 
     def blockings(self) -> Iterator[Blocking]:
+        depths = (*DEPTHS, TURNED_DEPTH) if self.can_turn else DEPTHS
         for height, width, depth, tile in itertools.product(
             dict.fromkeys(min(n, math.prod(self.rows)) for n in HEIGHTS),
             dict.fromkeys(min(n, self.columns) for n in WIDTHS),
-            dict.fromkeys(min(n, self.terms) for n in DEPTHS)
-            if self.terms > SHALLOW
-            else (self.terms,),
+            dict.fromkeys(min(n if self.terms > SHALLOW else SHALLOW, self.terms) for n in depths),
             self._tiles(),
         ):
-            if height * (width + depth * (self.rows_step > LINE)) * self.itemsize <= L2_BYTES:
+            # Deep slices of turned rows touch the block so seldom that it may lie beyond L2.
+            block = width // 8 if self._turns_rows(depth) and depth < self.terms else width
+            if height * (block + depth * (self.rows_step > LINE)) * self.itemsize <= L2_BYTES:
                 yield self._blocking(height, width, depth, *tile)
+
+    def _turns_rows(self, depth: int) -> bool:
+        return self.can_turn and depth >= TURNED_DEPTH
 
     def in_strips(self, blocking: Blocking) -> Blocking:
         """The same tiles, a row of them at a time, if all of a task's panels can wait in L2.
@@ -185,10 +192,11 @@ class _Model:
         packs_panel = bool(self.awkward or width % span or (tiles > 2 and not ready))
         crowded = not _stays_cached(self.rows_step, depth)
         packs_rows = panels > 1 and (crowded or not self.rows_are_read)
-        crowded = crowded and not (packs_rows and _stays_cached(3 * LINE, depth))
+        turns_rows = packs_rows and self._turns_rows(depth)
+        crowded = crowded and not (turns_rows or (packs_rows and _stays_cached(3 * LINE, depth)))
 
         step = max(rows * vectors / PORTS, 1.2 * (rows + vectors) / PORTS, LATENCY + 1)
-        step += STEP_OVERHEAD + 4 * crowded
+        step += STEP_OVERHEAD + 4 * crowded + 0.5 * (self.rows_step > LINE and not turns_rows)
         task = tiles * panels * (self.terms * step + ceil_div(self.terms, depth) * TILE_OVERHEAD)
         streams = self.panel_step <= 4 * LINE or (depth <= STREAMS and panels >= 8)
         near = self.columns * self.terms * self.itemsize <= L2_BYTES
@@ -197,6 +205,7 @@ class _Model:
         streams = packs_rows or self.rows_step <= 4 * LINE or depth <= STREAMS
         near = math.prod(self.rows) * self.terms * self.itemsize <= L2_BYTES
         fetch = (STREAMED if near or streams else 2 * MISSED) + 4 * packs_rows
+        fetch += TRANSPOSED * turns_rows
         task += height * (self.terms * fetch + width * self.finish) / self.lanes
         task += height * self.results * MISSED * (column_blocks > 1)
 
@@ -204,7 +213,8 @@ class _Model:
         if self.loops.threaded and task * tasks > MIN_PARALLEL_CYCLES:
             tasks = _turns(int(tasks), self.loops.context.target.cores)
         sizes = (self.lanes, depth, rows, vectors, most_rows, most_columns)
-        return Blocking(task * tasks, self.side, self.lane, *sizes, packs_panel, packs_rows)
+        packing = (packs_panel, packs_rows, turns_rows)
+        return Blocking(task * tasks, self.side, self.lane, *sizes, *packing)
 
 
 @lru_cache(maxsize=1024)
