@@ -41,6 +41,7 @@ CASES = {
     "flat": (matmul, None, [(13, 523), (523, 1033)]),
     "deep": (matmul, None, [(11, 20011), (20011, 13)]),
     "a_transposed": (lambda a, b: a.T @ b, None, [(300, 512), (300, 139)]),
+    "a_turned_in_slices": (lambda a, b: a.T @ b, None, [(1031, 263), (1031, 531)]),
     "b_transposed": (lambda a, b: a @ b.T, None, [(67, 1100), (301, 1100)]),
     "batched": (matmul, None, [(13, 29, 47), (13, 47, 19)]),
     "matrix_vector": (matmul, None, [(523, 2053), (2053,)]),
