@@ -63,7 +63,8 @@ class Blocking(NamedTuple):
     """A task is a block of at most `height` x `width` outputs, summed `depth` terms at a time.
 
     It is made of register tiles of `tile_rows` rows, and `tile_vectors` vectors along `lane`.
-    If it goes `by_strips`, one row of tiles is finished before the next is begun.
+    `turns_rows` transposes the rows as they are packed. If it goes `by_strips`, one row of tiles
+    is finished before the next is begun.
     """
 
     cycles: float
@@ -204,9 +205,9 @@ class _Model:
         task += panels * vectors * self.terms * (fetch + packs_panel * self.packing)
         streams = packs_rows or self.rows_step <= 4 * LINE or depth <= STREAMS
         near = math.prod(self.rows) * self.terms * self.itemsize <= L2_BYTES
-        fetch = (STREAMED if near or streams else 2 * MISSED) + 4 * packs_rows
-        fetch += TRANSPOSED * turns_rows
-        task += height * (self.terms * fetch + width * self.finish) / self.lanes
+        fetch = STREAMED if near or streams else 2 * MISSED
+        each = fetch + 4 * packs_rows + TRANSPOSED * turns_rows
+        task += height * (self.terms * each + width * self.finish) / self.lanes
         task += height * self.results * MISSED * (column_blocks > 1)
 
         tasks: float = self.batch * row_blocks * column_blocks
