@@ -161,7 +161,10 @@ def _serve(kind: str, spec: str) -> None:
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    faulthandler.enable(all_threads=False)
+    if sys.version_info >= (3, 14):  # its C stack would bury the student's own line
+        faulthandler.enable(all_threads=False, c_stack=False)
+    else:
+        faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False, chain=True)
     _prefer_this_folder(spec)
     print("ready", file=replies)
