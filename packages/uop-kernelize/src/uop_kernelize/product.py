@@ -168,7 +168,7 @@ class _Model:
         tall = height >= (2 if blocking.packs_panel else MANY_TILES) * blocking.tile_rows
         if not (self.finishes_rows and tall and blocking.depth == self.terms):
             return blocking
-        room = max(L2_BYTES // 3 // (self.terms * self.itemsize) // span, 1) * span
+        room = max(2 * L2_BYTES // 3 // (self.terms * self.itemsize) // span, 1) * span
         if blocking.width > room and height * self.terms * self.itemsize <= 2 * L2_BYTES:
             return blocking
         return blocking._replace(width=min(blocking.width, room), packs_panel=True, by_strips=True)

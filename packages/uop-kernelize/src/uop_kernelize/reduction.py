@@ -97,7 +97,7 @@ def _across_in_passes(nest: Nest, lane: UOp, loops: Loops, cycles: float) -> Bod
     """A long fold passes over a strip of outputs once for every few rows, to read them in order."""
     op, dtype, width = nest.fold_op, nest.total.dtype, loops.width(extent(lane))
     outer, count = _outer(nest, lane), vectors(lane, loops)
-    strips = ceil_div(extent(lane) * dtype.itemsize, L1_BYTES // 2)
+    strips = ceil_div(extent(lane) * dtype.itemsize, L1_BYTES)
     if loops.threaded and cycles >= MIN_PARALLEL_CYCLES and volume(outer) < 4:
         strips += strips % 2
     chains = min(_chains(nest), ceil_div(count, strips))
