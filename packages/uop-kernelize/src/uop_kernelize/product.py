@@ -131,6 +131,8 @@ class _Model:
         self.packing = expression_cost([panel]) + self.awkward
         self.panel_step, self.rows_step = self._step(panel, inner), self._step(scalar, inner)
         self.panel_is_read, self.rows_are_read = panel.op is Op.LOAD, scalar.op is Op.LOAD
+        rows_bytes = math.prod(self.rows) * self.terms * self.itemsize
+        self.rows_are_easy = rows_bytes <= L2_BYTES or self.rows_step <= 4 * LINE  # to fetch
         self.can_turn = len(self.rows) == len(nest.fold_axes) == 1 and self.rows_step > LINE
         self.finish = expression_cost(nest.effects) + write_cost(nest, lane, loops) / 2
         results = [strides(view).get(lane, 0) for view in nest.writes + views_in(*nest.effects)]
@@ -143,11 +145,13 @@ class _Model:
         return max(steps, default=0) * self.itemsize
 
     def blockings(self) -> Iterator[Blocking]:
-        depths = (*DEPTHS, TURNED_DEPTH) if self.can_turn else DEPTHS
+        depths: tuple[int, ...] = (*DEPTHS, TURNED_DEPTH) if self.can_turn else DEPTHS
+        if self.terms <= SHALLOW:
+            depths = (self.terms,)
         for height, width, depth, tile in itertools.product(
             dict.fromkeys(min(n, math.prod(self.rows)) for n in HEIGHTS),
             dict.fromkeys(min(n, self.columns) for n in WIDTHS),
-            dict.fromkeys(min(n if self.terms > SHALLOW else SHALLOW, self.terms) for n in depths),
+            dict.fromkeys(min(n, self.terms) for n in depths),
             self._tiles(),
         ):
             # Deep slices of turned rows touch the block so seldom that it may lie beyond L2.
@@ -203,10 +207,8 @@ class _Model:
         near = self.columns * self.terms * self.itemsize <= L2_BYTES
         fetch = 1 if near else STREAMED if streams else MISSED
         task += panels * vectors * self.terms * (fetch + packs_panel * self.packing)
-        streams = packs_rows or self.rows_step <= 4 * LINE or depth <= STREAMS
-        near = math.prod(self.rows) * self.terms * self.itemsize <= L2_BYTES
-        fetch = STREAMED if near or streams else 2 * MISSED
-        each = fetch + 4 * packs_rows + TRANSPOSED * turns_rows
+        rows_stream = packs_rows or self.rows_are_easy or depth <= STREAMS
+        each = (STREAMED if rows_stream else 2 * MISSED) + 4 * packs_rows + TRANSPOSED * turns_rows
         task += height * (self.terms * each + width * self.finish) / self.lanes
         task += height * self.results * MISSED * (column_blocks > 1)
 
