@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["uop_ir.text", "uop_ir.typecheck", "uop
     import uop_ir
     import uop_ir.text.parser
     from uop_data.formats import read_idx
-from uop_ir.driver import render_plan
+from uop_ir.driver.pipeline import render_plan
 from uop_ir.fuzz import generate
 
 CASES = Path(__file__).resolve().parents[2] / "shared" / "uir" / "cases"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from uop_ir import cli
-from uop_ir.config import KINDS
+from uop_ir.swap.config import KINDS
 from uop_tensor import Tensor
 
 ROOT = Path(__file__).resolve().parent.parent

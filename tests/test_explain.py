@@ -14,8 +14,8 @@ import pytest
 import uop_ir
 from uop_ir import Graph, Note, UOp, dtypes
 from uop_ir.cli import main
-from uop_ir.compiled import OBSERVERS
-from uop_ir.explainer import roofs
+from uop_ir.course.explainer import roofs
+from uop_ir.driver.compiled import OBSERVERS
 from uop_tensor import Tensor, jit
 
 DOUBLE = """\
@@ -25,7 +25,7 @@ DOUBLE = """\
 %sum = reduce %twice op=add
 %ok = assert %sum 20.0
 """
-REPORT = sys.modules["uop_ir.explainer.report"]
+REPORT = sys.modules["uop_ir.course.explainer.report"]
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import pytest
 
 import uop_ir
 from uop_ir.cli import main
-from uop_ir.lab import FUNCTIONS
+from uop_ir.course.lab import FUNCTIONS
 
 SOLUTIONS = Path(__file__).resolve().parent.parent / "examples" / "labs"
 
@@ -169,7 +169,7 @@ def test_a_planted_bug_is_caught(bug, capsys):
     ],
 )
 def test_random_programs_catch_bugs_and_shrink(kind, level, old, new, capsys, monkeypatch):
-    from uop_ir.grader.cases import Level
+    from uop_ir.course.grader.cases import Level
 
     every = Level.cases
     monkeypatch.setattr(Level, "cases", lambda self, *a: every(self, *a)[len(self.fixed) :])

@@ -10,7 +10,7 @@ import tracemalloc
 import pytest
 
 import uop_ir
-from uop_ir.driver import render_plan
+from uop_ir.driver.pipeline import render_plan
 
 HEAD = """
 %in = buffer 64 slot=0 dtype=f32

@@ -15,10 +15,10 @@ from pathlib import Path
 import pytest
 
 import uop_ir
-from uop_ir.boundary import PAGE_VALUE_OPS
 from uop_ir.cli import main
-from uop_ir.grader.levels import choose_levels
-from uop_ir.lab import FUNCTIONS
+from uop_ir.course.grader.levels import choose_levels
+from uop_ir.course.lab import FUNCTIONS
+from uop_ir.swap.boundary import PAGE_VALUE_OPS
 
 ROOT = Path(__file__).resolve().parent.parent
 SOLUTIONS = ROOT / "examples" / "labs"

@@ -106,7 +106,7 @@ def test_masked_blocks_are_skipped_and_nan_still_fills_its_row():
 
 @pytest.mark.slow
 def test_search_keeps_the_bits_and_remembers_its_verdict(tmp_path, monkeypatch):
-    from uop_ir import stopwatch
+    from uop_ir.driver import stopwatch
 
     monkeypatch.setenv("UOP_CACHE", str(tmp_path))
     a, b = Tensor(randn(300, 257)), Tensor(randn(300, 139))
@@ -127,7 +127,7 @@ def test_search_keeps_the_bits_and_remembers_its_verdict(tmp_path, monkeypatch):
 
 
 def test_search_keeps_the_default_unless_a_rival_wins_twice(tmp_path, monkeypatch):
-    from uop_ir import stopwatch
+    from uop_ir.driver import stopwatch
 
     monkeypatch.setenv("UOP_CACHE", str(tmp_path))
     (kernel,) = plan(Tensor([1.0]) + 1).kernels

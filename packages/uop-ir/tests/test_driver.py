@@ -31,9 +31,9 @@ from uop_ir import (
     transform,
     verify_plan,
 )
-from uop_ir.boundary import PAGE_VALUE_OPS
 from uop_ir.ops import CORE_KERNEL_OPS, ELEMENTWISE_OPS
-from uop_ir.registry import load_stage
+from uop_ir.swap.boundary import PAGE_VALUE_OPS
+from uop_ir.swap.registry import load_stage
 
 f32, i32 = dtypes.f32, dtypes.i32
 x, n = UOp.param(0, f32, (4,)), UOp.param(0, i32, (4,))

@@ -18,7 +18,7 @@ from uop_ir import (
     interpret,
     toposort,
 )
-from uop_ir.driver import prepare
+from uop_ir.driver.pipeline import prepare
 from uop_ir.ops import ELEMENTWISE_OPS, STRUCTURAL_OPS
 
 i32, f32 = dtypes.i32, dtypes.f32

@@ -16,10 +16,10 @@ import pytest
 
 from uop_ir import parse
 from uop_ir.cli import main
-from uop_ir.grader.cases import case, floats
-from uop_ir.grader.levels import choose_levels
-from uop_ir.grader.listing import joined, read, with_buffers, write
-from uop_ir.lab import FUNCTIONS
+from uop_ir.course.grader.cases import case, floats
+from uop_ir.course.grader.levels import choose_levels
+from uop_ir.course.grader.listing import joined, read, with_buffers, write
+from uop_ir.course.lab import FUNCTIONS
 
 
 @pytest.fixture(autouse=True)

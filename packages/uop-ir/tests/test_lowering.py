@@ -19,7 +19,7 @@ from uop_ir import (
     toposort,
     verify_plan,
 )
-from uop_ir.driver import prepare
+from uop_ir.driver.pipeline import prepare
 from uop_ir.lower import builder, structural
 from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_elementwise
 from uop_ir.ops import CORE_GRAPH_OPS, MATH_OPS

@@ -10,9 +10,9 @@ import pytest
 
 from uop_ir import SettingError, StageError, options, settings, stage, stage_name
 from uop_ir.cli import stages as stages_verb
-from uop_ir.cores import cgroup_cores, usable_cores
-from uop_ir.registry import is_swapped
 from uop_ir.simplifier import simplifier
+from uop_ir.swap.cores import cgroup_cores, usable_cores
+from uop_ir.swap.registry import is_swapped
 
 
 @pytest.fixture(autouse=True)

@@ -160,7 +160,7 @@ def test_run_imports_no_other_stage():
     )
     heavy = {"requests", "uop_kernelize", "uop_render_c", "uop_tensor", "uop_data", "ml_dtypes"}
     assert heavy.isdisjoint(done.stdout.split())
-    assert {"uop_ir.driver", "importlib.metadata"}.isdisjoint(done.stdout.split())
+    assert {"uop_ir.driver.pipeline", "importlib.metadata"}.isdisjoint(done.stdout.split())
 
 
 def test_doubling_chains_share_their_work(uop):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from uop_ir import (
+    ELEMENTWISE_OPS,
     Context,
     Graph,
     Op,
@@ -15,7 +16,6 @@ from uop_ir import (
     toposort,
     verify_plan,
 )
-from uop_ir.ops import ELEMENTWISE_OPS
 from uop_kernelize import kernelize
 
 AVX2 = Target(32, 16, True, ELEMENTWISE_OPS)

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from c_plans import Builder, context, same_bits
 
-from uop_ir import InvalidGraphError, Op, UOp, dtypes
-from uop_ir.ops import CORE_ALU_OPS, EXTRA_ALU_OPS, MATH_OPS
+from uop_ir import CORE_ALU_OPS, EXTRA_ALU_OPS, MATH_OPS, InvalidGraphError, Op, UOp, dtypes
 
 STRICT = "-std=gnu11 -Wall -Wextra -Werror"
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 0.7, 1e-40, -6e-8, 8388607.5, -3e38, 65520.0]

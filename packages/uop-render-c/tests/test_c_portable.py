@@ -11,8 +11,7 @@ from c_plans import UNROLL, Builder, axes, context, matmul
 from test_c_elementwise import edges
 from test_c_loops import add_reloads, add_sums, add_transposes
 
-from uop_ir import Kernel, Op, Plan, Storage, UOp, dtypes
-from uop_ir.ops import MATH_OPS
+from uop_ir import MATH_OPS, Kernel, Op, Plan, Storage, UOp, dtypes
 from uop_render_c import render
 
 f32 = dtypes.f32

@@ -4,23 +4,26 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from uop_ir.boundary import gradients, simplify
-    from uop_ir.compiled import Compiled, KernelTime
-    from uop_ir.config import Settings, options, settings
-    from uop_ir.driver import compile as compile
-    from uop_ir.driver import make_plan
+    from uop_ir.course.explainer import explain
+    from uop_ir.driver.compiled import Compiled, KernelTime
+    from uop_ir.driver.pipeline import compile as compile
+    from uop_ir.driver.pipeline import make_plan
     from uop_ir.dtype import DType, dtypes
     from uop_ir.errors import FaultError, InvalidGraphError, SettingError, StageError, UopError
     from uop_ir.expander import expand, expand_math
-    from uop_ir.explainer import explain
     from uop_ir.graph import Graph, run_order, version_of
     from uop_ir.interpreter import FailedAssertError, evaluate, interpret, interpret_plan
+    from uop_ir.interval import may_wrap
+    from uop_ir.linear import Linear
     from uop_ir.loops import lower_loops
     from uop_ir.node import UOp
     from uop_ir.ops import (
         CORE_ALU_OPS,
         CORE_GRAPH_OPS,
         CORE_KERNEL_OPS,
+        ELEMENTWISE_OPS,
+        MATH_OPS,
+        MOVEMENT_OPS,
         Axis,
         AxisKind,
         Hazard,
@@ -30,14 +33,18 @@ if TYPE_CHECKING:
     )
     from uop_ir.plan import Kernel, Note, Plan, Storage
     from uop_ir.plan_text import format_kernel, format_plan
-    from uop_ir.registry import stage, stage_name
+    from uop_ir.ports import Exporter, Port
     from uop_ir.rewrite import Rules, record_rewrites
     from uop_ir.stages import Context, Program, Target
+    from uop_ir.swap.boundary import gradients, simplify
+    from uop_ir.swap.config import Settings, options, settings
+    from uop_ir.swap.cores import usable_cores
+    from uop_ir.swap.registry import stage, stage_name
+    from uop_ir.swap.verify import verify_plan
     from uop_ir.text.module import Module
     from uop_ir.text.parser import parse
     from uop_ir.text.printer import format_uir
     from uop_ir.text.source import ParseError
-    from uop_ir.verify import verify_plan
     from uop_ir.walk import inline_calls, substitute, toposort, transform
 
 # `compile` is public too. It is not listed, so that `import *` leaves Python's own alone.
@@ -45,11 +52,15 @@ __all__ = [
     "CORE_ALU_OPS",
     "CORE_GRAPH_OPS",
     "CORE_KERNEL_OPS",
+    "ELEMENTWISE_OPS",
+    "MATH_OPS",
+    "MOVEMENT_OPS",
     "Axis",
     "AxisKind",
     "Compiled",
     "Context",
     "DType",
+    "Exporter",
     "FailedAssertError",
     "FaultError",
     "Graph",
@@ -57,11 +68,13 @@ __all__ = [
     "InvalidGraphError",
     "Kernel",
     "KernelTime",
+    "Linear",
     "Module",
     "Note",
     "Op",
     "ParseError",
     "Plan",
+    "Port",
     "Program",
     "Reduce",
     "Rules",
@@ -87,6 +100,7 @@ __all__ = [
     "interpret_plan",
     "lower_loops",
     "make_plan",
+    "may_wrap",
     "options",
     "parse",
     "record_rewrites",
@@ -98,6 +112,7 @@ __all__ = [
     "substitute",
     "toposort",
     "transform",
+    "usable_cores",
     "verify_plan",
     "version_of",
 ]
@@ -105,29 +120,34 @@ __all__ = [
 # Each name loads on first use. So a command starts with only the modules that it needs, and is
 # ready for Ctrl-C before the slow import of numpy.
 _NAMES_BY_MODULE = {
-    "boundary": "gradients simplify",
-    "compiled": "Compiled KernelTime",
-    "config": "Settings options settings",
-    "driver": "compile make_plan",
+    "course.explainer": "explain",
+    "driver.compiled": "Compiled KernelTime",
+    "driver.pipeline": "compile make_plan",
     "dtype": "DType dtypes",
     "errors": "FaultError InvalidGraphError SettingError StageError UopError",
     "expander": "expand expand_math",
-    "explainer": "explain",
     "graph": "Graph run_order version_of",
     "interpreter": "FailedAssertError evaluate interpret interpret_plan",
+    "interval": "may_wrap",
+    "linear": "Linear",
     "loops": "lower_loops",
     "node": "UOp",
-    "ops": "CORE_ALU_OPS CORE_GRAPH_OPS CORE_KERNEL_OPS Axis AxisKind Hazard Op Reduce Window",
+    "ops": "CORE_ALU_OPS CORE_GRAPH_OPS CORE_KERNEL_OPS ELEMENTWISE_OPS MATH_OPS MOVEMENT_OPS "
+    "Axis AxisKind Hazard Op Reduce Window",
     "plan": "Kernel Note Plan Storage",
     "plan_text": "format_kernel format_plan",
-    "registry": "stage stage_name",
+    "ports": "Exporter Port",
     "rewrite": "Rules record_rewrites",
     "stages": "Context Program Target",
+    "swap.boundary": "gradients simplify",
+    "swap.config": "Settings options settings",
+    "swap.cores": "usable_cores",
+    "swap.registry": "stage stage_name",
+    "swap.verify": "verify_plan",
     "text.module": "Module",
     "text.parser": "parse",
     "text.printer": "format_uir",
     "text.source": "ParseError",
-    "verify": "verify_plan",
     "walk": "inline_calls substitute toposort transform",
 }
 _LAZY = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

@@ -26,6 +26,8 @@ class _Entry(weakref.ref["UOp"]):
 
 
 _VERSIONS = frozenset((Op.BUFFER, Op.ALLOC, Op.AFTER))
+_ACCESSES = frozenset((Op.LOAD, Op.STORE, Op.PREFETCH))
+_SHRINK = Op.SHRINK
 _LIVING: dict[tuple[Any, ...], _Entry] = {}
 
 
@@ -197,6 +199,14 @@ class UOp:
     def at(self, offset: UOp | int) -> UOp:
         """The view of one element of this memory."""
         return UOp(Op.SHRINK, (self, _offset(offset)), shape=())
+
+    @property
+    def memory(self) -> UOp:
+        """The memory that this view is of, or that this load, store or prefetch reaches."""
+        node = self.src[0] if self.op in _ACCESSES else self
+        while node.op is _SHRINK:
+            node = node.src[0]
+        return node
 
     def load(self) -> UOp:
         return UOp(Op.LOAD, (self,))

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from uop_ir import Context, Op, UOp
-from uop_ir.linear import Linear
+from uop_ir import Context, Linear, Op, UOp
 from uop_kernelize.contraction import contraction
 from uop_kernelize.cost import expression_cost
 from uop_kernelize.elementwise import elementwise

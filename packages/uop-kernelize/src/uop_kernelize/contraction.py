@@ -21,8 +21,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from uop_ir import AxisKind, Op, UOp
-from uop_ir.linear import Linear
+from uop_ir import AxisKind, Linear, Op, UOp
 from uop_kernelize.cost import ceil_div
 from uop_kernelize.elementwise import elementwise, in_memory_order
 from uop_kernelize.layout import strides

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from uop_ir import Op, UOp, dtypes, toposort
-from uop_ir.ops import ELEMENTWISE_OPS, MATH_OPS
+from uop_ir import ELEMENTWISE_OPS, MATH_OPS, Op, UOp, dtypes, toposort
 
 # Handing work to the pool takes about a microsecond, and moves its data between cores' caches.
 MIN_PARALLEL_CYCLES = 20_000

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from uop_ir import Note, Op, UOp
-from uop_ir.ops import ELEMENTWISE_OPS
+from uop_ir import ELEMENTWISE_OPS, Note, Op, UOp
 from uop_kernelize.cost import flops
 from uop_kernelize.nest import Nest, volume
 from uop_kernelize.rows import Group

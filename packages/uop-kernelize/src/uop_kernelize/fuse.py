@@ -14,8 +14,7 @@ import operator
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from uop_ir import Context, Op, UOp, dtypes, version_of
-from uop_ir.ops import ELEMENTWISE_OPS, MOVEMENT_OPS
+from uop_ir import ELEMENTWISE_OPS, MOVEMENT_OPS, Context, Op, UOp, dtypes, version_of
 from uop_kernelize.cost import op_cost
 
 # A value is cheap if it takes at most this many cycles and one full-size read.

@@ -14,8 +14,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Generator, Mapping, Sequence
 
-from uop_ir import Op, UOp, dtypes
-from uop_ir.linear import Linear
+from uop_ir import Linear, Op, UOp, dtypes
 from uop_kernelize.nest import ZERO, Nest, flatten, new_axis, tidy_node, unflatten
 
 Index = tuple[UOp, ...]

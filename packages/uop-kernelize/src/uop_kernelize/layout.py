@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from uop_ir import Op, UOp, dtypes, toposort
-from uop_ir.linear import Linear
+from uop_ir import Linear, Op, UOp, dtypes, toposort
 from uop_kernelize.nest import Nest, extent, views_in
 
 

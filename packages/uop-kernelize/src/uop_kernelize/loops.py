@@ -7,8 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from uop_ir import AxisKind, Context, DType, Op, UOp, substitute
-from uop_ir.linear import Linear
+from uop_ir import AxisKind, Context, DType, Linear, Op, UOp, substitute
 from uop_kernelize.cost import L2_BYTES, MIN_PARALLEL_CYCLES, MIN_TASK_CYCLES, ceil_div, round_up
 from uop_kernelize.layout import Layouts
 from uop_kernelize.nest import ZERO, extent, resolve, tidy_node, unflatten, volume

@@ -16,9 +16,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from uop_ir import Op, UOp, dtypes, toposort, transform
-from uop_ir.interval import may_wrap
-from uop_ir.linear import Linear
+from uop_ir import Linear, Op, UOp, dtypes, may_wrap, toposort, transform
 from uop_kernelize.loops import Body, Loops, repeat
 from uop_kernelize.nest import ZERO, Nest, extent, flatten, resolve, tidy, volume
 

@@ -16,8 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from uop_ir import Op, UOp, dtypes, substitute, toposort, transform
-from uop_ir.linear import Linear
+from uop_ir import Linear, Op, UOp, dtypes, substitute, toposort, transform
 from uop_kernelize.cost import expression_cost
 
 ZERO = UOp.const(0, dtypes.i64)

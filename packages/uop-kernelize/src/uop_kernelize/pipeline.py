@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from uop_ir import Context, Graph, Op, Plan, run_order
-from uop_ir.ops import ELEMENTWISE_OPS
+from uop_ir import ELEMENTWISE_OPS, Context, Graph, Op, Plan, run_order
 from uop_kernelize.fuse import fuse
 from uop_kernelize.group import group
 from uop_kernelize.memory import plan_memory

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from uop_ir import Graph, Kernel, Op, UOp, substitute, toposort, version_of
-from uop_ir.linear import Linear
+from uop_ir import Graph, Kernel, Linear, Op, UOp, substitute, toposort, version_of
 from uop_kernelize.blocks import Blocks, Step
 from uop_kernelize.fuse import SLICE, is_value, outputs_of, unreshaped
 from uop_kernelize.indexing import Indexer

@@ -18,8 +18,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from uop_ir import Op, UOp, toposort
-from uop_ir.linear import Linear
+from uop_ir import Linear, Op, UOp, toposort
 from uop_kernelize.blocks import Blocks, Step, size_in_bytes
 from uop_kernelize.cost import L1_BYTES, L2_BYTES, MIN_PARALLEL_CYCLES, ceil_div
 from uop_kernelize.dag import merge_greedily

@@ -71,7 +71,7 @@ def _best_variant(job: Job, name: str, params: tuple[UOp, ...], context: Context
         return 0
     if sum(nest.cycles for nest in job.nests if Product.of(nest)) < LANES * MIN_PARALLEL_CYCLES:
         return 0
-    from uop_ir.stopwatch import fastest
+    from uop_ir.driver.stopwatch import fastest
 
     def version(variant: int) -> Kernel:
         return Kernel(name, params, write_body(job, context, variant).body)

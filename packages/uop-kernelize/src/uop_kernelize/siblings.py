@@ -11,8 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from uop_ir import Op, UOp, toposort
-from uop_ir.linear import Linear
+from uop_ir import Linear, Op, UOp, toposort
 from uop_kernelize.blocks import Blocks, Step, size_in_bytes
 from uop_kernelize.cost import L1_BYTES
 from uop_kernelize.dag import merge_greedily

@@ -15,8 +15,7 @@ import itertools
 import textwrap
 from collections.abc import Hashable, Iterator, Sequence
 
-from uop_ir import AxisKind, Op, StageError, UOp, dtypes
-from uop_ir.ops import ELEMENTWISE_OPS
+from uop_ir import ELEMENTWISE_OPS, AxisKind, Op, StageError, UOp, dtypes
 from uop_render_c.code import PRODUCT, SUM, UNARY, Block, Code, Form, Value
 from uop_render_c.elementwise import Arithmetic, element_of
 from uop_render_c.facts import Facts, accumulations

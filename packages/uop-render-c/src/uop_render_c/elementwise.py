@@ -15,9 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from uop_ir import DType, Op, UOp, dtypes
-from uop_ir.interval import may_wrap, quotient
-from uop_ir.ops import MATH_OPS
+from uop_ir import MATH_OPS, DType, Op, UOp, dtypes, may_wrap
+from uop_ir.interval import quotient
 from uop_render_c.code import ATOM, LOOSE, PRODUCT, SUM, UNARY, Code, Form, Value, holes, type_name
 
 _ADD = Form("{} + {}", SUM, SUM, PRODUCT)

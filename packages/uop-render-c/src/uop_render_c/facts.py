@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from uop_ir import Op, UOp, toposort
-from uop_ir.linear import Linear
+from uop_ir import Linear, Op, UOp, toposort
 
 _NOTHING: frozenset[UOp] = frozenset()
 

@@ -11,10 +11,7 @@ import os
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from uop_ir import Context, Op, Plan, Target
-from uop_ir.ops import EXTRA_ALU_OPS, MATH_OPS
-from uop_ir.ports import Exporter
-from uop_ir.stages import API_VERSION
+from uop_ir import CORE_ALU_OPS, ELEMENTWISE_OPS, Context, Exporter, Op, Plan, Target
 from uop_render_c import cpu
 from uop_render_c.elementwise import element_of
 from uop_render_c.function import Call, Function, calls_of
@@ -32,8 +29,8 @@ STANDARD_TYPES = {
 class _Renderer:
     """Writes a plan as C: for `load`, or with `context.portable` for any C11 compiler."""
 
-    api_version = API_VERSION
-    ops = EXTRA_ALU_OPS | MATH_OPS
+    api_version = 1
+    ops = ELEMENTWISE_OPS - CORE_ALU_OPS
 
     def target(self, context: Context) -> Target:
         if context.portable:

@@ -23,18 +23,8 @@ __all__ = ["main"]
 
 _INTERRUPTED = 130  # the shell's status for Ctrl-C
 _OURS = {
-    name: f"uop_ir.cli.{name}"
-    for name in (
-        "run",
-        "simplify",
-        "render",
-        "kernelize",
-        "bench",
-        "explain",
-        "stages",
-        "lab",
-        "check",
-    )
+    **{v: f"uop_ir.cli.{v}" for v in ("run", "simplify", "render", "kernelize", "bench", "stages")},
+    **{v: f"uop_ir.course.verbs.{v}" for v in ("explain", "lab", "check")},
 }
 _HELP = """\
 usage: uop [--version] COMMAND [ARGUMENTS]

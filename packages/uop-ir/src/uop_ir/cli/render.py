@@ -14,7 +14,7 @@ import sys
 
 import uop_ir
 from uop_ir.cli.program import add_file_argument, on_program
-from uop_ir.driver import render_plan
+from uop_ir.driver.pipeline import render_plan
 from uop_ir.text.module import Module
 
 

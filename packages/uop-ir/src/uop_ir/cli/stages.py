@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import argparse
 
-from uop_ir.config import KINDS, settings
 from uop_ir.errors import UopError
-from uop_ir.registry import MissingStageError, offered, stage, stage_name
+from uop_ir.swap.config import KINDS, settings
+from uop_ir.swap.registry import MissingStageError, offered, stage, stage_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,8 +16,8 @@ from uop_ir.expander import angles, double, single
 from uop_ir.expander.sugar import SUGAR, desugar
 from uop_ir.node import UOp
 from uop_ir.ops import MATH_OPS, Op
-from uop_ir.registry import stage, stage_name
 from uop_ir.stages import Context
+from uop_ir.swap.registry import stage, stage_name
 from uop_ir.walk import transform
 
 __all__ = ["expand", "expand_math", "expander"]
@@ -74,8 +74,8 @@ def expand(name: str, operands: Sequence[UOp], context: Context = Context()) -> 
     ours = expander(name, operands, context)
     if stage("expander") is expander:
         return ours
-    from uop_ir.boundary import call_stage, describe  # `uop run` starts faster without these
-    from uop_ir.verify import broke
+    from uop_ir.swap.boundary import call_stage, describe  # `uop run` starts faster without these
+    from uop_ir.swap.verify import broke
 
     theirs: object = call_stage("expander", name, operands, context)
     if theirs is None:

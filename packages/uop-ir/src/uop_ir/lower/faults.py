@@ -14,10 +14,10 @@ from dataclasses import replace
 
 from uop_ir.dtype import dtypes
 from uop_ir.graph import Graph
-from uop_ir.lower.statements import map_statements
 from uop_ir.node import UOp
 from uop_ir.ops import Hazard, Op
 from uop_ir.plan import Kernel
+from uop_ir.statements import map_statements
 from uop_ir.walk import toposort, transform
 
 # `require(condition, hazard)` asks for a check that every element of the condition is true.

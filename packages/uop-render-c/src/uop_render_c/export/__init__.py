@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import uop_ir
-from uop_ir import Graph, Target, UopError
-from uop_ir.ports import Port
+from uop_ir import Graph, Port, Target, UopError
 from uop_render_c import cpu
 from uop_render_c.export.demo import demo
 from uop_render_c.export.interface import MARK, Interface, header

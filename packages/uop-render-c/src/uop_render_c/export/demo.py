@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from uop_ir.ports import Port
+from uop_ir import Port
 from uop_render_c.export.interface import Interface, describe, size_of, type_of
 
 

@@ -8,8 +8,7 @@ import re
 from collections.abc import Sequence
 from string import Template
 
-from uop_ir import UopError
-from uop_ir.ports import Port
+from uop_ir import Port, UopError
 from uop_render_c.elementwise import element_of
 from uop_render_c.library import fixed_source
 from uop_render_c.renderer import STANDARD_TYPES

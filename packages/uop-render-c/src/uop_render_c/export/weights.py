@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 
-from uop_ir.ports import Port
+from uop_ir import Port
 from uop_render_c.export.interface import Interface
 
 WORDS_IN_A_LINE = 5

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import UopError
-from uop_ir.cores import cgroup_cores, usable_cores
+from uop_ir.swap.cores import cgroup_cores, usable_cores
 from uop_tensor.distributed.watchdog import deadline
 
 MOST_BYTES = 1 << 30  # in one message, since MPI before version 4 counts in 32 bits

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 
 import uop_ir
-from uop_ir import UopError, dtypes
-from uop_ir.cores import usable_cores
+from uop_ir import UopError, dtypes, usable_cores
 from uop_tensor import Tensor, nn, no_grad
 from uop_tensor.distributed.link import DistributedError, Link
 from uop_tensor.engine.exchange import Arrays, exchange

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from uop_ir import Graph
-from uop_ir.ports import Port
+from uop_ir import Graph, Port
 from uop_tensor.engine.captures import Reach
 from uop_tensor.engine.handle import state, value_of
 from uop_tensor.engine.replay import map_leaves

@@ -1,0 +1,158 @@
+"""Grading a stage: each level's cases in order, and a reproducer for the first that fails."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import uop_ir
+from uop_ir.course.grader.cases import Case, Level
+from uop_ir.course.grader.compare import Failure
+from uop_ir.course.grader.judges import Trial, our_stages
+from uop_ir.course.grader.listing import Listing, joined, read, with_buffers, write
+from uop_ir.course.grader.report import LevelResult, Reproducer
+from uop_ir.course.grader.shrinking import is_valid, shrink
+from uop_ir.course.grader.worker import Worker
+
+# A C compiler takes longer to start than to compile a case, so these stages get them in batches.
+_COMPILED, _BATCH = ("renderer", "runtime"), 40
+# A reproducer is put in the standard language if it then has no more lines of code than this.
+_SHORT = 11
+_ASKS = re.compile(r"^# asks: (.*)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Grader:
+    """`seconds` is the limit for one case, and `count` replaces a level's number of random ones."""
+
+    kind: str
+    spec: str
+    folder: Path
+    seconds: float = 10
+    seed: int = 0
+    count: int | None = None
+
+    def grade(self, levels: Sequence[tuple[int | None, Level]]) -> Iterator[LevelResult]:
+        """A result for each numbered level. One that fails does not stop those after it."""
+        if self.kind in _COMPILED:
+            with our_stages():
+                for kind in {"kernelizer", *_COMPILED} - {self.kind}:
+                    uop_ir.stage(kind)  # a package that is missing is no fault of the student's
+        with closing(Worker(self.kind, self.spec)) as worker:
+            unloadable = worker.judge(None, (), max(self.seconds, 10))
+            for step, level in levels:
+                with our_stages():
+                    cases = level.cases(self.seed, self.count)
+                    result = LevelResult(level.name, step, len(cases))
+                    if unloadable:
+                        result.failures.append(Reproducer("loading the stage", unloadable))
+                    else:
+                        self._run(worker, cases, result)
+                yield result
+
+    def repeat(self, file: Path) -> Iterator[LevelResult]:
+        """Judge one program as it stands: a reproducer, or a case of the user's own."""
+        with our_stages():
+            uop_ir.parse(file.read_bytes(), path=file)
+            text = file.read_text(encoding="utf-8-sig")
+            if any("url" in line.attributes for line in read(text)):
+                raise uop_ir.UopError(f"{file}: a case holds its own data; write it with `data=`")
+            if not (trial := Trial(text)).results and not trial.graph.roots:
+                raise uop_ir.UopError(f"{file} has no result: name a value %out, or write a buffer")
+        result, asks = LevelResult(file.name, None, 1), " ".join(_ASKS.findall(text)).split()
+        with closing(Worker(self.kind, self.spec)) as worker:
+            if failure := worker.judge(text, asks, self.seconds):
+                code = re.sub(r"(?m)^#.*\n", "", text)
+                found = Reproducer(str(file), failure, "", code, str(file), self._command(file))
+                result.failures.append(found)
+            else:
+                result.passed.append(str(file))
+        yield result
+
+    def _run(self, worker: Worker, cases: list[Case], result: LevelResult) -> None:
+        """A mistake is worth more than a part not yet written, so one of those is looked past."""
+        file = self.folder / f"{self.kind}-{result.name}.uir"
+        first = None
+        for case, failure in self._verdicts(worker, cases):
+            if failure is None:
+                result.passed.append(case.name)
+            elif failure.kind not in ("unfinished", "limit"):
+                first = case, failure
+                break
+            else:
+                first = first or (case, failure)
+        if first:
+            result.failures.append(self._reproducer(worker, *first, file))
+
+    def _verdicts(self, worker: Worker, cases: list[Case]) -> Iterator[tuple[Case, Failure | None]]:
+        for batch in self._batches(cases):
+            whole = Case(
+                "several programs as one", joined([x.listing for x in batch]), "", batch[0].asks
+            )
+            together = None
+            if len(batch) > 1:
+                together = worker.judge(write(whole.listing), whole.asks, self.seconds)
+                if together is None:
+                    yield from ((case, None) for case in batch)
+                    continue
+            for case in batch:
+                failure = worker.judge(write(case.listing), case.asks, self.seconds)
+                together = None if failure else together
+                yield case, failure
+            if together and together.kind != "hang":  # a batch may well need more than one's time
+                yield whole, together
+
+    def _batches(self, cases: list[Case]) -> list[list[Case]]:
+        """A program that faults has no values, so it would hide those of the rest of its batch."""
+        batches: list[list[Case]] = []
+        filling: dict[tuple[str, ...], list[Case]] = {}
+        for case in cases:
+            if self.kind not in _COMPILED or _faults(case):
+                batches.append([case])
+            elif 0 < len(filling.get(case.asks, ())) < _BATCH:
+                filling[case.asks].append(case)
+            else:
+                filling[case.asks] = [case]
+                batches.append(filling[case.asks])
+        return batches
+
+    def _reproducer(self, worker: Worker, case: Case, failure: Failure, file: Path) -> Reproducer:
+        def judge(listing: Listing) -> Failure | None:
+            return worker.judge(write(listing), case.asks, self.seconds)
+
+        listing = case.listing
+        is_small = len(listing) <= _SHORT and len(write(listing)) < 400
+        if not (is_small and failure.kind in ("hang", "unfinished")):
+            listing, failure = shrink(listing, failure, judge)
+        standard = with_buffers(listing)
+        if failure.kind != "hang" and len(standard) <= _SHORT:
+            again = judge(standard)
+            if again and again.kind == failure.kind:
+                listing, failure = standard, again
+        code = write(listing, extended=not is_valid(write(listing, extended=False)))
+        command = self._command(file)
+        asks = [f"asks: {' '.join(case.asks)}"] if case.asks else []
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(heading(failure, command, asks) + code, encoding="utf-8")
+        is_slip = failure.kind == "unfinished" or re.match(r"\w+(Error|Exit): ", failure.message)
+        hint = "" if is_slip else case.hint
+        return Reproducer(case.name, failure, hint, code, str(file), command)
+
+    def _command(self, file: Path) -> str:
+        limit = ["--timeout", f"{self.seconds:g}"] if self.seconds != Grader.seconds else []
+        return shlex.join(["uop", "check", self.kind, self.spec, "--case", str(file), *limit])
+
+
+def heading(failure: Failure, command: str, more: Sequence[str] = ()) -> str:
+    """The comments that start a reproducer."""
+    values = f": expected {failure.expected}, actual {failure.actual}" if failure.expected else ""
+    lines = [*more, f"Problem: {failure.message}{values}", f"Repeat: {command}"]
+    return "".join(f"# {' '.join(line.splitlines())}\n" for line in lines)
+
+
+def _faults(case: Case) -> bool:
+    return "checks" in case.asks and Trial(write(case.listing)).expected is None

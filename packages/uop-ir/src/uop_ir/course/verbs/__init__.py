@@ -1,0 +1,1 @@
+"""The `uop` verbs of the course tools."""

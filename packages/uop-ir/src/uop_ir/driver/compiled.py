@@ -1,0 +1,109 @@
+"""`Compiled`: a program that is ready to run, with everything that it was made from."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from uop_ir.errors import FaultError
+from uop_ir.graph import Graph
+from uop_ir.ops import Hazard
+from uop_ir.plan import Kernel, Plan
+from uop_ir.stages import Context, Program
+from uop_ir.swap.config import Settings
+from uop_ir.swap.verify import broke
+
+# Each is called before every run, on any thread, with the program and its buffers.
+OBSERVERS: list[Callable[[Compiled, Sequence[NDArray[Any]]], None]] = []
+
+
+def assert_hazard(position: int) -> Hazard:
+    return Hazard("assert", f"assert failed: root {position} of the graph")
+
+
+class KernelTime(NamedTuple):
+    """How long one kernel took. It prints as a line of a table."""
+
+    kernel: Kernel
+    seconds: float
+
+    @property
+    def gflops(self) -> float:
+        """Billions of the kernel's `note.flops` a second."""
+        return self.kernel.note.flops / self.seconds / 1e9 if self.seconds else 0.0
+
+    def __str__(self) -> str:
+        figures = f"{self.seconds * 1e3:9.3f} ms {self.gflops:8.2f} GFLOP/s"
+        return f"{self.kernel.name:<24} {figures}  {self.kernel.note.ops}".rstrip()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Compiled:
+    """What `compile` made of `graph`. A fault code is an index into `hazards`.
+
+    `constants` hold the graph's ARRAY leaves, for which the plan has buffers after the graph's own.
+    """
+
+    graph: Graph
+    plan: Plan
+    source: str
+    program: Program
+    context: Context
+    hazards: tuple[Hazard, ...]
+    constants: tuple[NDArray[Any], ...] = ()
+    debug: int = 0
+    _runtime: str = "the runtime"
+    _settings: Settings | None = None
+
+    def __repr__(self) -> str:
+        return f"<Compiled {len(self.plan.kernels)} kernels, {self.context.numerics}>"
+
+    def run(self, buffers: Sequence[NDArray[Any]]) -> None:
+        """Run on the caller's arrays, in place: one for each of the graph's buffers, contiguous.
+
+        Raises `FaultError` if a check fails. For an assert, its `code` is the assert's position
+        among the graph's roots, as it is from the interpreter. If this was compiled with UOP_DEBUG
+        at 2 or more, each kernel's time is printed.
+        """
+        for observe in tuple(OBSERVERS):
+            observe(self, buffers)
+        if self.debug >= 2:
+            for number, timing in enumerate(self.profile(buffers)):
+                print(f"{number:4} {timing}", file=sys.stderr)
+        elif (code := self.program.run(self._all(buffers))) != -1:
+            raise self._fault(code)
+
+    def profile(self, buffers: Sequence[NDArray[Any]], repeats: int = 1) -> list[KernelTime]:
+        """Like `run`, `repeats` times over, but a kernel at a time. Gives the best time of each."""
+        if repeats < 1:
+            raise ValueError(f"repeats is {repeats}; it must be 1 or more")
+        arrays, best = self._all(buffers), [math.inf] * len(self.plan.kernels)
+        for _ in range(repeats):
+            codes = set()
+            for k in range(len(best)):
+                start = time.perf_counter()
+                codes.add(self.program.run(arrays, k, k + 1))
+                best[k] = min(best[k], time.perf_counter() - start)
+            if failed := codes - {-1}:
+                raise self._fault(min(failed))
+        return [KernelTime(*pair) for pair in zip(self.plan.kernels, best, strict=True)]
+
+    def _all(self, buffers: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
+        if len(buffers) != len(self.graph.buffers):
+            raise ValueError(f"expected {len(self.graph.buffers)} buffers, found {len(buffers)}")
+        return [*buffers, *self.constants] if self.constants else buffers
+
+    def _fault(self, code: int) -> FaultError:
+        if code not in range(len(self.hazards)):
+            raise broke(self._runtime, "`run` returns -1 or the code of a failed check", repr(code))
+        hazard = self.hazards[code]
+        if hazard.kind == "assert":
+            positions = range(len(self.graph.roots))
+            code = next((k for k in positions if assert_hazard(k) == hazard), code)
+        return FaultError(hazard.message, code, hazard.kind)

@@ -1,0 +1,222 @@
+"""The driver: it calls the stages in order, and checks and adapts what passes between them.
+
+    graph -> prepare -> simplifier -> kernelizer -> renderer -> runtime -> Compiled
+
+Before each stage it lowers the ops that the stage does not take, and after each it verifies the
+result. A pass runs only if the graph holds an op that it is for.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uop_ir.driver.compiled import Compiled, assert_hazard
+from uop_ir.errors import InvalidGraphError
+from uop_ir.graph import Graph
+from uop_ir.lower.calls import inline_keeping_arguments
+from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_elementwise, lower_plan
+from uop_ir.lower.empty import remove_empty_values
+from uop_ir.lower.faults import make_faults_explicit
+from uop_ir.lower.structural import lower_structural
+from uop_ir.lower.writes import isolate_lost_writes
+from uop_ir.node import UOp
+from uop_ir.ops import MATH_OPS, STRUCTURAL_OPS, Hazard, Op
+from uop_ir.plan import Plan
+from uop_ir.plan_text import format_plan
+from uop_ir.stages import Context, Numerics, Target
+from uop_ir.swap.boundary import call_stage, describe, simplify
+from uop_ir.swap.config import settings
+from uop_ir.swap.registry import MissingStageError, declared_ops, is_swapped, stage
+from uop_ir.swap.verify import broke, verify_plan
+from uop_ir.walk import substitute, toposort, transform
+
+
+@contextlib.contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Graphs have no cycles, and searching them for some would take a seventh of a compile."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_without_cycle_collection()
+def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
+    """Compile `graph` with the stages and settings in force, ready to run on its buffers."""
+    debug = settings().debug
+    whole, constants = arrays_as_buffers(graph)
+    plan, context, hazards = make_plan(whole, default_numerics=default_numerics)
+    if debug >= 3:
+        print(format_plan(plan), end="", file=sys.stderr)
+    source = render_plan(plan, context)
+    if debug >= 4:
+        print(source, file=sys.stderr)
+    program = call_stage("runtime", plan, source, context)
+    if not callable(getattr(program, "run", None)):
+        raise broke(describe("runtime"), "the result has a `run` method", f"{program!r:.200}")
+    runtime = describe("runtime")
+    return Compiled(
+        graph, plan, source, program, context, hazards, constants, debug, runtime, settings()
+    )
+
+
+def make_plan(
+    graph: Graph,
+    *,
+    default_numerics: Numerics = "exact",
+    portable: bool = False,
+    checks: bool = True,
+    target: Target | None = None,
+) -> tuple[Plan, Context, tuple[Hazard, ...]]:
+    """The plan that the renderer is to get, its context, and what each fault code means.
+
+    `portable` asks for the renderer's portable target. Without `checks` the program is trusted
+    not to fault, and its asserts are dropped. A `target` stands in for the renderer's own.
+    """
+    context = replace(settings().context(default_numerics), portable=portable)
+    context = replace(context, threads=1) if portable else context
+    context = replace(context, target=target or _target(context))
+    graph = prepare(graph, context, declared_ops(stage("kernelizer")), checks)
+    plan = call_stage("kernelizer", graph, context)
+    verify_plan(plan, graph, ops=context.target.ops, who=describe("kernelizer"))
+    unknown = LOWERABLE_OPS - context.target.ops
+    if unknown & _ops_in([s for kernel in plan.kernels for s in kernel.body]):
+        plan = lower_plan(plan, unknown, context)
+    return plan, context, graph.hazards
+
+
+def render_plan(plan: Plan, context: Context) -> str:
+    """Source code from the renderer in use, for a plan and a context that `make_plan` gave."""
+    source = call_stage("renderer", plan, context)
+    if not isinstance(source, str):
+        raise broke(describe("renderer"), "the result is a str", f"{source!r:.200}")
+    return source
+
+
+def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = True) -> Graph:
+    """`graph` as a kernelizer meets it: simplified, safe, and with only the core and `ops`."""
+    _verify_roots(graph)
+    graph, given = _number_asserts(graph), len(graph.hazards)
+    present = _ops_in(graph.roots)
+    if Op.CALL in present:
+        graph = inline_keeping_arguments(graph)
+        present = _ops_in(graph.roots)
+    if Op.RANGE in present:
+        from uop_ir import lower_loops  # Only `.uir` programs have loops.
+
+        graph = lower_loops(graph)
+    if is_swapped("expander"):
+        graph = _expand_math(graph, context)
+    graph = make_faults_explicit(graph, checks, keep=given)
+    nodes = toposort(graph.roots)
+    _verify_buffers(graph, nodes)
+    if arrays := [u for u in nodes if u.op is Op.ARRAY and u.size]:
+        graph = graph.with_roots(substitute(graph.roots, {u: _spelled_out(u) for u in arrays}))
+    if any(0 in u.shape for u in nodes):
+        graph = remove_empty_values(graph)
+    graph = graph.with_roots([root for root in simplify(graph.roots, context) if _matters(root)])
+    present = _ops_in(graph.roots)
+    if Op.KERNEL in present:
+        graph = isolate_lost_writes(graph)
+    unknown = present - ops
+    if unknown & LOWERABLE_OPS:
+        lowered = lower_elementwise(graph.roots, LOWERABLE_OPS - ops, context)
+        graph = graph.with_roots(lowered)
+    if unknown & STRUCTURAL_OPS:
+        graph = lower_structural(graph, STRUCTURAL_OPS - ops, context)
+    return graph
+
+
+def _ops_in(roots: Sequence[UOp]) -> set[Op]:
+    return {u.op for u in toposort(roots)}
+
+
+def _matters(root: UOp) -> bool:
+    return not root.src[0].bounds[0] if root.op is Op.CHECK else root.op is Op.AFTER
+
+
+def _target(context: Context) -> Target:
+    """What the renderer can take. With no renderer installed, a plan can still be made."""
+    try:
+        renderer = stage("renderer")
+    except MissingStageError:
+        return Target()
+    offer = getattr(renderer, "target", Target())
+    target = offer(context) if callable(offer) else offer
+    if not isinstance(target, Target):
+        raise broke(describe("renderer"), "its `target` gives a Target", f"{target!r:.200}")
+    return replace(target, ops=frozenset(target.ops) | declared_ops(renderer))
+
+
+def _verify_roots(graph: Graph) -> None:
+    if not isinstance(graph, Graph):
+        raise TypeError(f"expected a Graph, found {graph!r:.80}; see Graph.of(inputs, outputs)")
+    for root in graph.roots:
+        if root.op not in (Op.AFTER, Op.BUFFER, Op.ALLOC, Op.CHECK, Op.ASSERT):
+            raise InvalidGraphError(f"a root is a version, a check or an assert, and not {root}")
+        if root.op is Op.CHECK and root.arg not in range(len(graph.hazards)):
+            raise InvalidGraphError(f"{root} has a code that is none of the graph's hazards")
+    slots = [b.arg for b in graph.buffers if b.op is Op.BUFFER]
+    if len(slots) != len(graph.buffers) or slots != sorted(set(slots)):
+        raise InvalidGraphError("a graph's buffers are BUFFER nodes, in increasing slot order")
+
+
+def _verify_buffers(graph: Graph, nodes: Sequence[UOp]) -> None:
+    listed = set(graph.buffers)
+    for node in nodes:
+        if node.op is Op.BUFFER and node not in listed:
+            raise InvalidGraphError(f"{node} is used, but is not among the graph's buffers")
+
+
+def _number_asserts(graph: Graph) -> Graph:
+    """Give each assert a hazard that says which root it is, before a pass adds or drops any."""
+    return graph.with_roots(
+        [
+            UOp(Op.ASSERT, root.src, assert_hazard(k)) if root.op is Op.ASSERT else root
+            for k, root in enumerate(graph.roots)
+        ]
+    )
+
+
+def _expand_math(graph: Graph, context: Context) -> Graph:
+    """A swapped expander defines the math, even where a later stage has its own."""
+
+    def inside(node: UOp) -> UOp | None:
+        if node.op is not Op.KERNEL:
+            return None
+        body = lower_elementwise(node.arg.body, MATH_OPS, context)
+        return UOp(Op.KERNEL, node.src, replace(node.arg, body=tuple(body)))
+
+    return graph.with_roots(transform(lower_elementwise(graph.roots, MATH_OPS, context), inside))
+
+
+def arrays_as_buffers(graph: Graph) -> tuple[Graph, tuple[NDArray[Any], ...]]:
+    """`graph` with a further buffer in place of each ARRAY, and the contents of those buffers."""
+    _verify_roots(graph)
+    arrays = [u for u in toposort(graph.roots) if u.op is Op.ARRAY]
+    if not arrays:
+        return graph, ()
+    first = graph.buffers[-1].arg + 1 if graph.buffers else 0
+    buffers = [UOp.buffer(first + k, u.dtype, u.size) for k, u in enumerate(arrays)]
+    loads = {u: b.load().reshape(u.shape) for u, b in zip(arrays, buffers, strict=True)}
+    roots = tuple(substitute(graph.roots, loads))
+    contents = tuple(np.require(u.arg.data, requirements=("C", "A")).reshape(-1) for u in arrays)
+    return Graph((*graph.buffers, *buffers), roots, graph.hazards), contents
+
+
+def _spelled_out(array: UOp) -> UOp:
+    """An ARRAY as a stack of constants, for a plan that must stand without the host's data."""
+    values = array.arg.data.reshape(-1).tolist()
+    return UOp(Op.STACK, tuple(UOp.const(v, array.dtype) for v in values)).reshape(array.shape)

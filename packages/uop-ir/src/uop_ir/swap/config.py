@@ -1,0 +1,191 @@
+"""Settings: what the environment says, overridden by this thread's `options`.
+
+    UOP_OPT=0 python train.py        is        with uop_ir.options(opt=0): train()
+
+`settings()` takes a snapshot of both. It is hashable and cheap, so whoever caches a plan puts it
+in the key, and no setting or swapped stage can meet a plan that was made without it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from uop_ir.errors import SettingError
+from uop_ir.stages import Context, Numerics
+from uop_ir.swap.cores import usable_cores
+
+KINDS = ("autodiff", "expander", "simplifier", "kernelizer", "renderer", "runtime")
+MAX_THREADS = 1024  # More is surely a slip, and each thread costs a stack.
+
+StageChoice = str | Callable[..., Any]
+
+
+class Given:
+    """A stage that was given as an object. It compares by identity, so it need not be hashable."""
+
+    __slots__ = ("identity", "stage")
+
+    def __init__(self, stage: Any) -> None:
+        self.stage = stage
+        # `x.method` is a new object each time that it is written, but the same stage.
+        self.identity = id(getattr(stage, "__self__", None)), id(getattr(stage, "__func__", stage))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Given) and other.identity == self.identity
+
+    def __hash__(self) -> int:
+        return hash(self.identity)
+
+    def __repr__(self) -> str:
+        named = self.stage if hasattr(self.stage, "__qualname__") else type(self.stage)
+        return f"{named.__module__}:{named.__qualname__}"
+
+
+class Settings(NamedTuple):
+    """Everything outside a graph that decides how it is compiled.
+
+    `numerics` is None when nobody chose, which leaves it to the caller's default. `reloads` counts
+    the times that a swapped stage was redefined under its name in this process.
+    """
+
+    autodiff: str | Given = "default"
+    expander: str | Given = "default"
+    simplifier: str | Given = "default"
+    kernelizer: str | Given = "default"
+    renderer: str | Given = "default"
+    runtime: str | Given = "default"
+    numerics: Numerics | None = None
+    opt: int = 1
+    threads: int = 1
+    debug: int = 0
+    cc: str | None = None
+    cache: str | None = None
+    reloads: int = 0
+
+    def context(self, default_numerics: Numerics = "exact") -> Context:
+        """These settings as a stage is given them, with the default target."""
+        return Context(self.numerics or default_numerics, self.opt, threads=self.threads)
+
+
+def _stage(name: str, value: Any) -> str | Given:
+    if callable(value):
+        return Given(value)
+    if not isinstance(value, str) or not value.strip():
+        raise SettingError(f"{name} is {value!r}; give a name, 'module:attribute' or a callable")
+    return value.strip()
+
+
+def _numerics(name: str, value: Any) -> Any:
+    if value not in ("exact", "fast"):
+        raise SettingError(f"{name} is {value!r}; it must be 'exact' or 'fast'")
+    return value
+
+
+def _whole(low: int, high: int) -> Callable[[str, Any], int]:
+    def read(name: str, value: Any) -> int:
+        text = str(value)
+        if not (text.isascii() and text.isdigit() and len(text) < 10 and low <= int(text) <= high):
+            raise SettingError(f"{name} is {value!r}; it must be an integer from {low} to {high}")
+        return int(text)
+
+    return read
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(KINDS, _stage),
+    "numerics": _numerics,
+    "opt": _whole(0, 2),
+    "threads": _whole(1, MAX_THREADS),
+    "debug": _whole(0, 9),
+}
+_VARIABLES = (*(f"UOP_{field.upper()}" for field in _READERS), "UOP_CACHE", "CC", "OPT", "DEBUG")
+_ENCODED = tuple(map(os.fsencode, _VARIABLES))
+
+
+class _Overrides(threading.local):
+    items: tuple[tuple[str, Any], ...] = ()
+
+
+_overrides = _Overrides()
+
+# For each swapped stage that the registry has loaded by name: its module, attribute and object.
+WATCHED: dict[tuple[str, str], Any] = {}
+_reloads = 0
+
+
+@contextmanager
+def options(
+    *,
+    autodiff: StageChoice | None = None,
+    expander: StageChoice | None = None,
+    simplifier: StageChoice | None = None,
+    kernelizer: StageChoice | None = None,
+    renderer: StageChoice | None = None,
+    runtime: StageChoice | None = None,
+    numerics: Numerics | None = None,
+    opt: int | None = None,
+    threads: int | None = None,
+    debug: int | None = None,
+) -> Iterator[None]:
+    """Override settings on this thread, inside a `with` block. None leaves one as it is.
+
+    A stage is a registered name, "module:attribute", or the callable itself.
+    """
+    stages = (autodiff, expander, simplifier, kernelizer, renderer, runtime)
+    given = zip(_READERS, (*stages, numerics, opt, threads, debug), strict=True)
+    chosen = {k: _READERS[k](f"the option {k}", value) for k, value in given if value is not None}
+    outer = _overrides.items
+    _overrides.items = tuple((dict(outer) | chosen).items())
+    try:
+        yield
+    finally:
+        _overrides.items = outer
+
+
+def settings() -> Settings:
+    """The settings now in force on this thread. Raises `SettingError` for a bad value."""
+    return _snapshot(_environment(), _overrides.items, usable_cores(), _count_reloads())
+
+
+def _environment() -> tuple[str | bytes | None, ...]:
+    # Each miss in `os.environ` raises inside. Its plain dict is some thirty times quicker to ask.
+    plain = getattr(os.environ, "_data", None) if os.name == "posix" else None
+    return tuple(map(os.environ.get, _VARIABLES) if plain is None else map(plain.get, _ENCODED))
+
+
+def _count_reloads() -> int:
+    global _reloads
+    if WATCHED:
+        for (module, attribute), known in list(WATCHED.items()):
+            current = getattr(sys.modules.get(module), attribute, known)
+            if current is not known:
+                WATCHED[module, attribute] = current
+                _reloads += 1
+    return _reloads
+
+
+@lru_cache(maxsize=64)
+def _snapshot(
+    values: tuple[str | bytes | None, ...],
+    overrides: tuple[tuple[str, Any], ...],
+    cores: int,
+    reloads: int,
+) -> Settings:
+    env = {k: os.fsdecode(v).strip() for k, v in zip(_VARIABLES, values, strict=True) if v}
+    fields: dict[str, Any] = {"threads": min(cores, MAX_THREADS)}
+    # Other tools use the short names too, so nothing in them is an error.
+    for field, highest in (("opt", 2), ("debug", 9)):
+        if (short := env.get(field.upper(), "")) in tuple("0123456789"):
+            fields[field] = min(int(short), highest)
+    fields |= overrides
+    for field, read in _READERS.items():
+        name = f"UOP_{field.upper()}"
+        if env.get(name) and field not in dict(overrides):
+            fields[field] = read(name, env[name])
+    return Settings(**fields, cc=env.get("CC"), cache=env.get("UOP_CACHE"), reloads=reloads)
