@@ -2,7 +2,7 @@
 
 from uop_ir import dtypes
 from uop_tensor.engine.handle import no_grad
-from uop_tensor.engine.jit import jit
+from uop_tensor.engine.jit.function import jit
 from uop_tensor.errors import ExportError, GradientError, JitError
 from uop_tensor.exporting import export
 from uop_tensor.graphs import plan

@@ -18,8 +18,8 @@ import uop_ir
 from uop_ir import UopError, dtypes, usable_cores
 from uop_tensor import Tensor, nn, no_grad
 from uop_tensor.distributed.link import DistributedError, Link
-from uop_tensor.engine.exchange import Arrays, exchange
 from uop_tensor.engine.handle import expect_tensor
+from uop_tensor.engine.jit.exchange import Arrays, exchange
 from uop_tensor.internal import peek, random_state, set_random_state, tracing
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # between ranks; so large that nearby seeds never meet

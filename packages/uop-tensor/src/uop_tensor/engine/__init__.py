@@ -8,6 +8,5 @@ run        the plan cache, and running a plan
 realize    reading, assigning and stepping, all or nothing
 memory     aligned blocks, recycled
 random     the two generators
-jit        a whole step, traced once: `trace` watches it, `captures` finds what it closes over,
-           and `replay` runs it again
+jit/       a whole step, traced once and then replayed
 """

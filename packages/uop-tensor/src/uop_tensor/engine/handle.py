@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, cast
 from uop_tensor.engine.value import Leaf, Value
 
 if TYPE_CHECKING:
+    from uop_tensor.engine.jit.trace import Trace
     from uop_tensor.engine.realize import Pending
-    from uop_tensor.engine.trace import Trace
     from uop_tensor.tensor import Tensor
 
 P = ParamSpec("P")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
-from uop_tensor.engine.captures import Reach
+from uop_tensor.engine.jit.captures import Reach
 
 # Links that say nothing, and those by which an optimizer reaches what its model names better.
 _SILENT = ("func", "function", "args", "keywords", "self", "defaults")

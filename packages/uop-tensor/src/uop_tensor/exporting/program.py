@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from uop_ir import Graph, Port
-from uop_tensor.engine.captures import Reach
 from uop_tensor.engine.handle import state, value_of
-from uop_tensor.engine.replay import map_leaves
+from uop_tensor.engine.jit.captures import Reach
+from uop_tensor.engine.jit.replay import map_leaves
 from uop_tensor.engine.run import array_of, graph_of
 from uop_tensor.engine.value import Value, Walk
 from uop_tensor.errors import ExportError

@@ -11,13 +11,13 @@ import numpy as np
 
 from uop_ir import DType
 from uop_tensor.engine import random
-from uop_tensor.engine.captures import Routes
-from uop_tensor.engine.exchange import Segments
 from uop_tensor.engine.handle import Handle, state, wrap
+from uop_tensor.engine.jit.captures import Routes
+from uop_tensor.engine.jit.exchange import Segments
+from uop_tensor.engine.jit.trace import Outsider, Trace
 from uop_tensor.engine.memory import Block
 from uop_tensor.engine.realize import realize
 from uop_tensor.engine.run import Step, array_of, find_step
-from uop_tensor.engine.trace import Outsider, Trace
 from uop_tensor.engine.value import Leaf, Recipe, Value, Walk, params_for
 from uop_tensor.errors import JitError
 

@@ -18,7 +18,7 @@ from uop_tensor.engine.value import Leaf, Value
 from uop_tensor.errors import JitError
 
 if TYPE_CHECKING:
-    from uop_tensor.engine.exchange import Exchange
+    from uop_tensor.engine.jit.exchange import Exchange
     from uop_tensor.tensor import Tensor
 
 

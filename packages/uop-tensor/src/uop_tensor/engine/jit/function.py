@@ -14,10 +14,10 @@ import numpy as np
 
 import uop_ir
 from uop_tensor.engine.cache import Cache, spelling
-from uop_tensor.engine.captures import Reach
 from uop_tensor.engine.handle import Handle, state
-from uop_tensor.engine.replay import Replay, map_leaves, status
-from uop_tensor.engine.trace import Trace
+from uop_tensor.engine.jit.captures import Reach
+from uop_tensor.engine.jit.replay import Replay, map_leaves, status
+from uop_tensor.engine.jit.trace import Trace
 from uop_tensor.errors import JitError
 
 if TYPE_CHECKING:
