@@ -162,8 +162,8 @@ x = Tensor(np.ones((300, 300), np.float32))
 with uop_ir.options(threads=200):
     step = uop_ir.compile(uop_ir.Graph.of([x.uop], [(x @ x).uop]))
 arrays = [x.numpy().ravel(), np.zeros(90_000, np.float32)]
-from uop_render_c import runtime
-runtime._shared_arena(1 << 28)
+from uop_render_c.runtime import program
+program._shared_arena(1 << 28)
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 100_000, -1))
 step.run(arrays)

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 
 from uop_ir import SettingError, UopError
-from uop_render_c import cache, cache_command, compiler
+from uop_render_c import cache_command
+from uop_render_c.runtime import cache, compiler
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="cc is not installed")
 
@@ -146,10 +147,10 @@ def test_a_full_disk_under_the_cache_falls_back_on_a_temporary_folder(wrap, fold
 
 def test_with_every_disk_full_the_error_is_ours():
     script = """
-import resource, uop_ir, uop_render_c.cache
+import resource, uop_ir, uop_render_c.runtime.cache
 resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
 try:
-    uop_render_c.cache.library(["int x;"])
+    uop_render_c.runtime.cache.library(["int x;"])
 except uop_ir.UopError as error:
     print(error)
 """

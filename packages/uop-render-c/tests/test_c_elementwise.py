@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from c_plans import Builder, context, same_bits
 
-from uop_ir import CORE_ALU_OPS, EXTRA_ALU_OPS, MATH_OPS, InvalidGraphError, Op, UOp, dtypes
+from uop_ir import ELEMENTWISE_OPS, MATH_OPS, InvalidGraphError, Op, UOp, dtypes
 
 STRICT = "-std=gnu11 -Wall -Wextra -Werror"
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 0.7, 1e-40, -6e-8, 8388607.5, -3e38, 65520.0]
@@ -30,7 +30,7 @@ def cases():
     for dtype in dtypes.all:
         a, b = np.repeat(edges(dtype), 16), np.tile(edges(dtype), 16)
         x = UOp.param(0, dtype)
-        for op, count in itertools.product(sorted(CORE_ALU_OPS | EXTRA_ALU_OPS), (1, 2)):
+        for op, count in itertools.product(sorted(ELEMENTWISE_OPS - MATH_OPS), (1, 2)):
             if op in (Op.CAST, Op.BITCAST) or not is_typed(op, (x,) * count):
                 continue
             second = b

@@ -13,7 +13,7 @@ from c_plans import LOOP, THREAD, UNROLL, VECTOR, Builder, axes, context, matmul
 
 from uop_ir import Note, Op, UOp, dtypes
 from uop_render_c import render
-from uop_render_c.compiler import FLAGS
+from uop_render_c.runtime.compiler import FLAGS
 
 f32, i32, i64 = dtypes.f32, dtypes.i32, dtypes.i64
 

@@ -17,8 +17,9 @@ import pytest
 from c_plans import LOOP, THREAD, Builder, axes, context, matmul
 
 from uop_ir import Kernel, Plan, StageError, Storage, UOp, dtypes
-from uop_render_c import load, render, runtime
-from uop_render_c.library import fixed_source
+from uop_render_c import load, render
+from uop_render_c.abi import fixed_source
+from uop_render_c.runtime import program as runtime
 
 f32 = dtypes.f32
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

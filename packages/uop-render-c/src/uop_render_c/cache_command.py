@@ -12,7 +12,7 @@ from __future__ import annotations
 import argparse
 
 from uop_ir import UopError
-from uop_render_c import cache
+from uop_render_c.runtime import cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

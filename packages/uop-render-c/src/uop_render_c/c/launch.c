@@ -1,7 +1,7 @@
 /* From Python's arrays to a call of uop_run. It follows pool.c.
 
    Asking an array for its address costs a microsecond in Python, and a step has hundreds. So it is
-   done here, by the stable part of Python's C API. runtime.py passes the functions in, which spares
+   done here, by the stable part of Python's C API. program.py passes the functions in, which spares
    users from needing Python's headers. */
 #include <stdlib.h>
 

@@ -13,12 +13,11 @@ from pathlib import Path
 import uop_ir
 from uop_ir import Graph, Port, Target, UopError
 from uop_render_c import cpu
+from uop_render_c.abi import EXTRA_OPS, MOST_THREADS
 from uop_render_c.export.demo import demo
 from uop_render_c.export.interface import MARK, Interface, header
 from uop_render_c.export.source import Source
 from uop_render_c.export.weights import embedded, image, raw
-from uop_render_c.renderer import render
-from uop_render_c.runtime import MOST_THREADS
 
 # Bytes in a vector register, and registers. "c11" is tiled like the narrowest, and then written
 # with plain loops in place of vector types.
@@ -62,7 +61,7 @@ def _machine(target: str, threads: int) -> Target:
     if not 1 <= threads <= MOST_THREADS:
         raise UopError(f"export: threads is {threads}; it must be from 1 to {MOST_THREADS}")
     vector_bytes, registers = units[target]
-    return Target(vector_bytes, registers, threads=threads > 1, ops=render.ops, cores=threads)
+    return Target(vector_bytes, registers, threads=threads > 1, ops=EXTRA_OPS, cores=threads)
 
 
 def _is_someone_elses(path: Path) -> bool:

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from string import Template
 
 from uop_ir import Port, UopError
-from uop_render_c.elementwise import element_of
-from uop_render_c.library import fixed_source
-from uop_render_c.renderer import STANDARD_TYPES
+from uop_render_c.abi import fixed_source
+from uop_render_c.codegen.elementwise import element_of
+from uop_render_c.codegen.source import STANDARD_TYPES
 
 MARK = "/* Written by uop export."  # a file that starts so may be overwritten
 

@@ -11,11 +11,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from uop_ir import Context, Hazard, Plan
-from uop_render_c.elementwise import element_of
+from uop_render_c.abi import ALIGNMENT, ArenaLayout, fixed_source, size_in_bytes
+from uop_render_c.codegen.elementwise import element_of
+from uop_render_c.codegen.function import Call, Function, calls_of
+from uop_render_c.codegen.library import prelude
+from uop_render_c.codegen.source import STANDARD_TYPES, task_body
 from uop_render_c.export.interface import Interface, bytes_of
-from uop_render_c.function import ALIGNMENT, Call, Function, calls_of, offsets_of
-from uop_render_c.library import fixed_source, prelude
-from uop_render_c.renderer import STANDARD_TYPES, task_body
 
 
 class Source:
@@ -42,11 +43,10 @@ class Source:
             elif port in names:
                 self.names[k] = names[port]
         own = [k for k in sorted(self.used) if k >= len(ports) or ports[k] not in names]
-        # The extra line keeps temporaries of one size from falling into the same cache sets.
-        *starts, self.scratch_offset = offsets_of([self._bytes(k) + ALIGNMENT for k in own])
-        self.offsets = dict(zip(own, starts, strict=True))
-        self.scratch_bytes = max((f.scratch_offsets[-1] for f in self.functions), default=0)
-        self.arena_bytes = ALIGNMENT + self.scratch_offset + self.scratch_bytes * self.threads
+        scratch = max((f.scratch_offsets[-1] for f in self.functions), default=0)
+        self.layout = ArenaLayout.of([plan.buffers[k] for k in own], scratch, self.threads)
+        self.offsets = dict(zip(own, self.layout.offsets, strict=True))
+        self.arena_bytes = ALIGNMENT + self.layout.size  # the caller's need not be aligned
 
     def text(self, hazards: Sequence[Hazard]) -> str:
         kernels = "\n\n".join(_not_inlined(f) for f in self.functions)
@@ -65,13 +65,10 @@ class Source:
             ),
         )
 
-    def _bytes(self, k: int) -> int:
-        return self.plan.buffers[k].size * self.plan.buffers[k].dtype.itemsize
-
     def _body(self) -> Iterator[str]:
         interface = self.interface
         yield f"char *memory = (char *)arena + (-(uintptr_t)arena & {ALIGNMENT - 1});"
-        yield f"char *scratch = memory + {self.scratch_offset};"
+        yield f"char *scratch = memory + {self.layout.scratch_offset};"
         yield "(void)scratch;"
         for k, port in enumerate(interface.ports):
             if port.role in ("input", "output") and k not in self.used:
@@ -81,9 +78,9 @@ class Source:
             kind = STANDARD_TYPES[element_of(storage.dtype)]
             yield f"{kind} *m{k} = (void *)(memory + {offset});"
             if storage.zeroed:
-                yield f"memset(m{k}, 0, {self._bytes(k)});"
+                yield f"memset(m{k}, 0, {size_in_bytes(storage)});"
         if self.spread:
-            fields = f"{{spread, scratch}}, {self.threads}, {self.scratch_bytes}"
+            fields = f"{{spread, scratch}}, {self.threads}, {self.layout.scratch_stride}"
             yield f"const struct pool_host host = {{{fields}}};"
         yield "int fault = -1;"
         yield from map(self._statement, self.calls)

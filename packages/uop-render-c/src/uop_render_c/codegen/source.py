@@ -1,4 +1,4 @@
-"""The renderer stage: a plan as one file of C.
+"""A plan as one file of C.
 
 The file is the helpers in use, a function for each distinct kernel, and an entry point. For the
 runtime that is `uop_run` of `c/abi.h`, which walks a table. In portable C it is `kernel`, which is
@@ -7,18 +7,14 @@ a list of calls.
 
 from __future__ import annotations
 
-import os
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from uop_ir import CORE_ALU_OPS, ELEMENTWISE_OPS, Context, Exporter, Op, Plan, Target
-from uop_render_c import cpu
-from uop_render_c.elementwise import element_of
-from uop_render_c.function import Call, Function, calls_of
-from uop_render_c.library import fixed_source, prelude
-
-# What follows this line needs only what precedes the first one, so it can be compiled apart.
-CUT = "\n/* ---- uop: cut ---- */\n"
+from uop_ir import Context, Plan
+from uop_render_c.abi import CUT, fixed_source
+from uop_render_c.codegen.elementwise import element_of
+from uop_render_c.codegen.function import Call, Function, calls_of
+from uop_render_c.codegen.library import prelude
 
 STANDARD_TYPES = {
     **{"bool": "bool", "f32": "float", "f64": "double"},
@@ -26,35 +22,14 @@ STANDARD_TYPES = {
 }
 
 
-class _Renderer:
-    """Writes a plan as C: for `load`, or with `context.portable` for any C11 compiler."""
-
-    api_version = 1
-    ops = ELEMENTWISE_OPS - CORE_ALU_OPS
-
-    def target(self, context: Context) -> Target:
-        if context.portable:
-            return Target(ops=self.ops)
-        ops = self.ops | {Op.PREFETCH}
-        return Target(*cpu.vector_unit(), threads=True, ops=ops, cores=os.cpu_count() or 1)
-
-    @property
-    def export(self) -> Exporter:
-        from uop_render_c.export import export  # which imports this module
-
-        return export
-
-    def __call__(self, plan: Plan, context: Context, /) -> str:
-        calls = calls_of(plan, context)
-        functions = list(dict.fromkeys(call.function for call in calls))
-        if context.portable:
-            code = "\n\n".join([*(f.text for f in functions), _kernel(plan, calls, functions)])
-            return f"{prelude(code, context)}\n\n{code}\n"
-        code = CUT.join([*(f"{f.text}\n{_task(f)}\n" for f in functions), _table(calls, functions)])
-        return f"{fixed_source('abi.h')}\n{prelude(code, context)}\n{CUT}{code}"
-
-
-render = _Renderer()
+def source_of(plan: Plan, context: Context) -> str:
+    calls = calls_of(plan, context)
+    functions = list(dict.fromkeys(call.function for call in calls))
+    if context.portable:
+        code = "\n\n".join([*(f.text for f in functions), _kernel(plan, calls, functions)])
+        return f"{prelude(code, context)}\n\n{code}\n"
+    code = CUT.join([*(f"{f.text}\n{_task(f)}\n" for f in functions), _table(calls, functions)])
+    return f"{fixed_source('abi.h')}\n{prelude(code, context)}\n{CUT}{code}"
 
 
 def _wrapped(items: Iterable[object]) -> str:

@@ -1,4 +1,4 @@
-"""The body of a C function while it is being written: values, statements and blocks.
+"""The body of a C function while it is being written: values, statements and scopes.
 
 Asking twice for the same value gives the same object, so common subexpressions are shared. When
 the body is printed, a value that is used once is written where it is used, one that is used more
@@ -31,7 +31,7 @@ class Form(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Block:
+class Scope:
     """The inside of a pair of braces."""
 
     depth: int
@@ -47,7 +47,7 @@ class Value:
     args: tuple[Value, ...]
     element: str
     lanes: int
-    block: Block
+    scope: Scope
     const: int | float | None = None
     uses: int = 0
     text: str = ""
@@ -71,13 +71,13 @@ class Code:
     """A function body that grows at its end."""
 
     def __init__(self) -> None:
-        self.top = self.block = Block(1)
-        self._outer: list[tuple[Block, Value]] = []
+        self.top = self.scope = Scope(1)
+        self._outer: list[tuple[Scope, Value]] = []
         self._known: dict[Hashable, Value] = {}
 
     @property
-    def parent(self) -> Block:
-        """The block around the current one."""
+    def parent(self) -> Scope:
+        """The scope around the current one."""
         return self._outer[-1][0] if self._outer else self.top
 
     def leaf(self, text: str, element: str, lanes: int = 1, const: float | None = None) -> Value:
@@ -97,46 +97,46 @@ class Code:
         lanes: int = 1,
         *,
         hoist: bool = False,
-        block: Block | None = None,
+        scope: Scope | None = None,
         version: int = 0,
     ) -> Value:
-        """An expression, computed in `block` or else the current one.
+        """An expression, computed in `scope` or else the current one.
 
         With `hoist`, it leaves every loop that its operands do not depend on.
         Two reads of memory are one value only if they have the same `version`.
         """
         key = (form, args, element, lanes, version)
         found = self._known.get(key)
-        if found is None or not found.block.is_open:
-            block = block or self.block
+        if found is None or not found.scope.is_open:
+            scope = scope or self.scope
             if hoist:
-                block = self.top
+                scope = self.top
                 for arg in args:
-                    block = arg.block if arg.block.depth > block.depth else block
-            found = self._known[key] = Value(form, args, element, lanes, block)
-            block.items.append(found)
+                    scope = arg.scope if arg.scope.depth > scope.depth else scope
+            found = self._known[key] = Value(form, args, element, lanes, scope)
+            scope.items.append(found)
         return found
 
     def statement(self, text: str, *args: Value) -> Value:
-        self.block.items.append(Value(Form(text), args, "", 1, self.block))
-        return self.block.items[-1]
+        self.scope.items.append(Value(Form(text), args, "", 1, self.scope))
+        return self.scope.items[-1]
 
     def open(self, header: str, *args: Value) -> None:
-        """Start a block. The header's operands are computed once, before it."""
-        inner = Block(self.block.depth + 1)
-        self._outer.append((self.block, Value(Form(header + " {{"), args, "", 1, self.block)))
+        """Start a scope. The header's operands are computed once, before it."""
+        inner = Scope(self.scope.depth + 1)
+        self._outer.append((self.scope, Value(Form(header + " {{"), args, "", 1, self.scope)))
         for arg in args:
             arg.uses += 2
-        self.block = inner
+        self.scope = inner
 
     def variable(self, name: str, element: str) -> Value:
-        """A variable that the current block's header declares."""
-        return Value(Form(name), (), element, 1, self.block, text=name)
+        """A variable that the current scope's header declares."""
+        return Value(Form(name), (), element, 1, self.scope, text=name)
 
     def close(self) -> None:
-        inner, (self.block, header) = self.block, self._outer.pop()
+        inner, (self.scope, header) = self.scope, self._outer.pop()
         inner.is_open = False
-        self.block.items += [header, *inner.items]
+        self.scope.items += [header, *inner.items]
         self.statement("}}")
 
     def lines(self) -> Iterable[str]:
@@ -144,7 +144,7 @@ class Code:
         for item in reversed(self.top.items):
             if item.uses or not item.element:
                 for arg in item.args:  # a use from inside a loop is many uses
-                    arg.uses += 1 if arg.block is item.block else 2
+                    arg.uses += 1 if arg.scope is item.scope else 2
         names = 0
         for item in self.top.items:
             if item.element and not item.uses:
@@ -156,10 +156,10 @@ class Code:
             text = form.text.format(*operands)
             if not item.element:
                 if text:
-                    yield "  " * item.block.depth + text
+                    yield "  " * item.scope.depth + text
             elif item.uses == 1 and len(text) <= LONGEST_INLINE:
                 item.text, item.binds = text, form.binds
             else:
                 item.text, names = f"t{names}", names + 1
                 declared = f"{item.type} {item.text}".replace("* ", "*")
-                yield f"{'  ' * item.block.depth}{declared} = {text};"
+                yield f"{'  ' * item.scope.depth}{declared} = {text};"

@@ -7,15 +7,13 @@ which runs the iterations from `begin` to `end`, and so is each run of other sta
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from uop_ir import AxisKind, Context, Kernel, Op, Plan, UOp, toposort
-from uop_render_c.body import Body
-from uop_render_c.memory import Memory
-
-ALIGNMENT = 64  # a cache line, and the widest vector
+from uop_render_c.abi import offsets_of
+from uop_render_c.codegen.body import Body
+from uop_render_c.codegen.memory import Memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,14 +63,6 @@ def calls_of(plan: Plan, context: Context) -> list[Call]:
     return calls
 
 
-def offsets_of(sizes: Sequence[int]) -> list[int]:
-    """Aligned places for blocks of these sizes in bytes, and last the room that they all take."""
-    offsets = [0]
-    for size in sizes:
-        offsets.append(offsets[-1] + -(-size // ALIGNMENT) * ALIGNMENT)
-    return offsets
-
-
 def _is_threaded(statement: UOp) -> bool:
     return statement.op is Op.END and statement.src[-1].arg.kind is AxisKind.THREAD
 
@@ -99,11 +89,11 @@ def _function(name: str, kernel: Kernel, statements: tuple[UOp, ...], context: C
     if context.target.threads and len(statements) == 1 and _is_threaded(loop := statements[0]):
         count = loop.src[-1].src[0].arg
         body.open_loop(loop, "begin", body.code.leaf("end", "i64"))
-        block = body.code.block
+        scope = body.code.scope
         body.run(loop.src[:-1])
         body.close_loop(loop)
     else:
-        block = body.code.block
+        scope = body.code.scope
         body.run(statements)
 
     variables: list[str] = []
@@ -116,7 +106,7 @@ def _function(name: str, kernel: Kernel, statements: tuple[UOp, ...], context: C
     lines = list(body.code.lines())
     words = set(re.findall(r"\b[ap]\d+\b", "\n".join(lines)))
     at = 0 if count is None else next(k + 1 for k, line in enumerate(lines) if "= begin;" in line)
-    lines[at:at] = ["  " * block.depth + line for line in variables]
+    lines[at:at] = ["  " * scope.depth + line for line in variables]
     if body.has_checks:
         lines = ["  int fault = -1;", *lines, "  return fault;"]
 

@@ -16,10 +16,10 @@ import textwrap
 from collections.abc import Hashable, Iterator, Sequence
 
 from uop_ir import ELEMENTWISE_OPS, AxisKind, Op, StageError, UOp, dtypes
-from uop_render_c.code import PRODUCT, SUM, UNARY, Block, Code, Form, Value
-from uop_render_c.elementwise import Arithmetic, element_of
-from uop_render_c.facts import Facts, accumulations
-from uop_render_c.memory import Address, Memory, shuffle, transpose
+from uop_render_c.codegen.code import PRODUCT, SUM, UNARY, Code, Form, Scope, Value
+from uop_render_c.codegen.elementwise import Arithmetic, element_of
+from uop_render_c.codegen.facts import Facts, accumulations
+from uop_render_c.codegen.memory import Address, Memory, shuffle, transpose
 
 Values = dict[UOp, Value]
 
@@ -37,7 +37,7 @@ class Body:
         self.bound: Values = {}  # the value of each open range
         self.has_checks = False
         self._lane: UOp | None = None  # the range of the vector loop, while inside one
-        self._unrolled: dict[UOp, tuple[UOp, Block]] = {}  # open ranges: their loop, and its block
+        self._unrolled: dict[UOp, tuple[UOp, Scope]] = {}  # open ranges: their loop, and its scope
         self._columns: dict[Hashable, list[Value]] = {}
         self._constants: Values = {}
         allocs = 0
@@ -63,7 +63,7 @@ class Body:
                 self._check(statement)
 
     def open_loop(self, loop: UOp, first: str, count: Value) -> None:
-        axis, name = loop.src[-1], f"i{self.code.block.depth - 1}"
+        axis, name = loop.src[-1], f"i{self.code.scope.depth - 1}"
         self.code.open(f"for ({axis.dtype} {name} = {first}; {name} < {{}}; {name}++)", count)
         self.bound[axis] = self.code.variable(name, axis.dtype.name)
         self._forget(loop)
@@ -128,7 +128,7 @@ class Body:
         if n is not None and (n <= 1 or kind is AxisKind.UNROLL):
             if self._copy(loop, n):
                 return
-            self._unrolled[axis] = loop, self.code.block
+            self._unrolled[axis] = loop, self.code.scope
             for k in range(n):
                 self.bound[axis] = self.arithmetic.constant(k, axis.dtype)
                 yield from statements
@@ -155,13 +155,13 @@ class Body:
         if store.src[1].op is not Op.LOAD:
             return False
         views = store.src[0], store.src[1].src[0]
-        if views[0].src[0] is views[1].src[0] or not all(
-            view.src[0].op is Op.BUFFER and self.facts.stride(view, axis) == 1 for view in views
+        if views[0].memory is views[1].memory or not all(
+            view.memory.op is Op.BUFFER and self.facts.stride(view, axis) == 1 for view in views
         ):
             return False
         self.bound[axis] = self.arithmetic.constant(0, axis.dtype)
         (target, a), (source, b) = (
-            self.memories[view.src[0]].place(self._address(view, self.evaluate(view, {})))
+            self.memories[view.memory].place(self._address(view, self.evaluate(view, {})))
             for view in views
         )
         size = count * views[0].dtype.itemsize
@@ -182,13 +182,13 @@ class Body:
         note.form = note.form._replace(first=UNARY)
 
     def _prefetch(self, view: UOp) -> None:
-        place, args = self.memories[view.src[0]].place(self._address(view, self.evaluate(view, {})))
+        place, args = self.memories[view.memory].place(self._address(view, self.evaluate(view, {})))
         hint = self.code.statement(f"__builtin_prefetch(&{place}, 0, 2);", *args)
         hint.form = hint.form._replace(first=SUM)
 
     def _store(self, store: UOp) -> None:
         view, node = store.src
-        arithmetic, memory = self.arithmetic, self.memories[view.src[0]]
+        arithmetic, memory = self.arithmetic, self.memories[view.memory]
         values = self.evaluate(node, {}, None if arithmetic.exact else accumulations(store))
         value = values[node]
         self.evaluate(view, values)
@@ -223,7 +223,7 @@ class Body:
         return terms, const
 
     def _sum(self, terms: dict[UOp, int], values: Values) -> Value | None:
-        order = sorted(terms, key=lambda t: values[t].block.depth)  # so partial sums leave loops
+        order = sorted(terms, key=lambda t: values[t].scope.depth)  # so partial sums leave loops
         args = tuple([values[term] for term in order])
         if not order or (len(order) == 1 and terms[order[0]] == 1):
             return args[0] if args else None
@@ -254,7 +254,7 @@ class Body:
     # ---- Loads
 
     def _load(self, view: UOp, values: Values) -> Value:
-        memory = self.memories[view.src[0]]
+        memory = self.memories[view.memory]
         if self._lane is None:
             return memory.read(self._address(view, values))
         if (stride := self.facts.stride(view, self._lane)) == 0:
@@ -272,8 +272,8 @@ class Body:
         Left alone, compilers derive such rows from one another, and then reload the distances from
         the stack on every step, which costs a matmul a tenth of its speed.
         """
-        memory, (terms, const) = self.memories[view.src[0]], self._terms(view, values)
-        inner = {term: c for term, c in terms.items() if values[term].block is self.code.block}
+        memory, (terms, const) = self.memories[view.memory], self._terms(view, values)
+        inner = {term: c for term, c in terms.items() if values[term].scope is self.code.scope}
         outer = {term: c for term, c in terms.items() if term not in inner}
         uneven = any(self.facts.ranges[term] & self._unrolled.keys() for term in outer)
         start = self._sum(outer, values) if inner and uneven else None
@@ -283,7 +283,7 @@ class Body:
 
     def _scattered(self, view: UOp, values: Values, stride: int | None) -> Value:
         """A vector whose lanes are not in a row."""
-        memory, addresses = self.memories[view.src[0]], self._lane_addresses(view, values)
+        memory, addresses = self.memories[view.memory], self._lane_addresses(view, values)
         n = len(addresses)
         if stride == -1:
             row = memory.read(addresses[-1], n)
@@ -296,11 +296,11 @@ class Body:
 
     def _column(self, view: UOp, values: Values, lanes: int) -> Value | None:
         """A vector that is one column of a square, if an unrolled loop reads the other columns."""
-        memory = self.memories[view.src[0]]
-        for axis, (loop, block) in self._unrolled.items():
+        memory = self.memories[view.memory]
+        for axis, (loop, scope) in self._unrolled.items():
             count, position = axis.src[0].bounds[0], int(self.bound[axis].const or 0)
             if (
-                block is self.code.block
+                scope is self.code.scope
                 and position < count - count % lanes
                 and self.facts.stride(view, axis) == 1
                 and memory.node not in self.facts.writes[loop]
@@ -308,7 +308,7 @@ class Body:
             ):
                 column = position % lanes
                 rows = tuple(a.moved(-column) for a in self._lane_addresses(view, values))
-                key = (memory, memory.version, block, rows)
+                key = (memory, memory.version, scope, rows)
                 if key not in self._columns:
                     loaded = [memory.read(row, lanes) for row in rows]
                     self._columns[key] = transpose(self.code, loaded, view.dtype.itemsize)

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from uop_ir import Op, UOp
-from uop_render_c.code import ATOM, SUM, UNARY, Code, Form, Value, holes, type_name
-from uop_render_c.elementwise import element_of
+from uop_render_c.codegen.code import ATOM, SUM, UNARY, Code, Form, Value, holes, type_name
+from uop_render_c.codegen.elementwise import element_of
 
 # The largest register file: 32 registers of 64 bytes. The compiler spills what does not fit.
 MOST_REGISTER_BYTES = 2048
@@ -69,7 +69,7 @@ class Memory:
         """A pointer that is set just before the current loop, and that the compiler must keep."""
         self.has_rows, element = True, self.element(1)
         form = Form(f"pin_{element}({self.name}, {{}})")
-        return self.code.value(form, (offset,), f"const {element} *", block=self.code.parent)
+        return self.code.value(form, (offset,), f"const {element} *", scope=self.code.parent)
 
     def read(self, address: Address, lanes: int = 1, row: Value | None = None) -> Value:
         """The elements at `address`, counted from `row` if there is one."""

@@ -17,7 +17,18 @@ import numpy as np
 
 from uop_ir import MATH_OPS, DType, Op, UOp, dtypes, may_wrap
 from uop_ir.interval import quotient
-from uop_render_c.code import ATOM, LOOSE, PRODUCT, SUM, UNARY, Code, Form, Value, holes, type_name
+from uop_render_c.codegen.code import (
+    ATOM,
+    LOOSE,
+    PRODUCT,
+    SUM,
+    UNARY,
+    Code,
+    Form,
+    Value,
+    holes,
+    type_name,
+)
 
 _ADD = Form("{} + {}", SUM, SUM, PRODUCT)
 _SUBTRACT = Form("{} - {}", SUM, SUM, PRODUCT)

@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from uop_ir import SettingError
-from uop_render_c.compiler import Compiler, CompilerError, find_compiler
+from uop_render_c.runtime.compiler import Compiler, CompilerError, find_compiler
 
 DEFAULT_MEGABYTES = 512
 ABANDONED_SECONDS = 3600  # no compile takes this long, so an older build folder has no owner

@@ -16,11 +16,11 @@ from __future__ import annotations
 
 import functools
 import re
-from pathlib import Path
 
 import uop_ir
 from uop_ir import Context, Op, UOp, dtypes
-from uop_render_c.body import expression_lines
+from uop_render_c.abi import fixed_source
+from uop_render_c.codegen.body import expression_lines
 
 _NAME = re.compile(r"\b(\w+_)?([fiu](?:8|16|32|64))(?:x(\d+))?\b|\buop_[a-z_]+")
 _DEFINES = re.compile(r"^(?:#define|typedef \w+|(?:static|UOP_INLINE)[\w ]*) \*?(\w+)[(; ]", re.M)
@@ -44,10 +44,6 @@ _INLINE = """\
 _VECTORS = """\
 #pragma GCC diagnostic ignored "-Wunused-function" /* some helpers serve only some compilers */
 #pragma GCC diagnostic ignored "-Wpsabi" /* no vector is passed out of this file */"""
-
-
-def fixed_source(name: str) -> str:
-    return (Path(__file__).parent / "c" / name).read_text(encoding="ascii")
 
 
 def prelude(code: str, context: Context) -> str:

@@ -24,12 +24,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import Context, Plan, Program, StageError
-from uop_render_c import cache
-from uop_render_c.function import ALIGNMENT, offsets_of
-from uop_render_c.library import fixed_source
-from uop_render_c.renderer import CUT
-
-MOST_THREADS = 256  # as in pool.c
+from uop_render_c.abi import ALIGNMENT, CUT, MOST_THREADS, ArenaLayout, fixed_source, size_in_bytes
+from uop_render_c.runtime import cache
 
 # An arena over this size is let go after so many runs in a row that needed under a quarter of it.
 LARGE_ARENA_BYTES = 64 << 20
@@ -117,20 +113,19 @@ class _LoadedProgram:
 
         scratch = 0
         if hasattr(library, "uop_scratch_bytes"):
-            scratch = offsets_of([ctypes.c_int64.in_dll(library, "uop_scratch_bytes").value])[-1]
-        # The extra line keeps temporaries of one size from falling into the same cache sets.
-        sizes = [storage.size * storage.dtype.itemsize for storage in plan.buffers]
+            scratch = ctypes.c_int64.in_dll(library, "uop_scratch_bytes").value
         given = len(self._given)
-        offsets = offsets_of([0] * given + [size + ALIGNMENT for size in sizes[given:]])
-        self._bytes = offsets[-1] + scratch * threads
+        layout = ArenaLayout.of(plan.buffers[given:], scratch, threads)
+        self._bytes, offsets = layout.size, [0] * given + layout.offsets
 
         rows: list[int] = []
         for k, storage in enumerate(plan.buffers):
             written = k in self._written if k < given else storage.zeroed
-            rows += sizes[k], storage.dtype.itemsize, offsets[k], written
+            rows += size_in_bytes(storage), storage.dtype.itemsize, offsets[k], written
         self._buffers = (ctypes.c_int64 * len(rows))(*rows)
         pointers = map(_address, (self._python, library.uop_run, self._buffers))
-        fields = (*pointers, given, len(sizes), threads, offsets[-1], scratch)
+        counts = (given, len(plan.buffers), threads)
+        fields = (*pointers, *counts, layout.scratch_offset, layout.scratch_stride)
         self._program = (ctypes.c_int64 * len(fields))(*fields)  # struct program
 
     def run(self, buffers: Sequence[NDArray[Any]], start: int = 0, stop: int | None = None) -> int:

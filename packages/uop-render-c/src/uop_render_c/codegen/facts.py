@@ -24,7 +24,7 @@ class Facts:
                 found = found | self.ranges[x] if found else self.ranges[x]
             self.ranges[node] = frozenset((node,)) if node.op is Op.RANGE else found
             if node.op is Op.STORE:
-                self.writes[node] = frozenset(node.src[0].src[:1])
+                self.writes[node] = frozenset((node.memory,))
             elif node.op is Op.END:
                 self.writes[node] = _NOTHING.union(*(self.writes.get(x, ()) for x in node.src))
         self.written = _NOTHING.union(*self.writes.values())

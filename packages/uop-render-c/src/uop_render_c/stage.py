@@ -1,0 +1,39 @@
+"""The renderer stage: what it offers the kernelizer, and the two ways in which it writes a plan."""
+
+from __future__ import annotations
+
+import os
+
+from uop_ir import Context, Exporter, Op, Plan, Target
+from uop_render_c import cpu
+from uop_render_c.abi import EXTRA_OPS
+
+
+class _Renderer:
+    """Writes a plan as C: for `load`, or with `context.portable` for any C11 compiler.
+
+    The writers are imported when first needed, since a plan from the cache needs neither.
+    """
+
+    api_version = 1
+    ops = EXTRA_OPS
+
+    def target(self, context: Context) -> Target:
+        if context.portable:
+            return Target(ops=self.ops)
+        ops = self.ops | {Op.PREFETCH}
+        return Target(*cpu.vector_unit(), threads=True, ops=ops, cores=os.cpu_count() or 1)
+
+    @property
+    def export(self) -> Exporter:
+        from uop_render_c.export import export
+
+        return export
+
+    def __call__(self, plan: Plan, context: Context, /) -> str:
+        from uop_render_c.codegen.source import source_of
+
+        return source_of(plan, context)
+
+
+render = _Renderer()
