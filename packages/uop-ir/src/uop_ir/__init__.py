@@ -31,13 +31,14 @@ if TYPE_CHECKING:
         Reduce,
         Window,
     )
+    from uop_ir.origins import Origin, Origins
     from uop_ir.plan import Kernel, Note, Plan, Storage
     from uop_ir.plan_text import format_kernel, format_plan
     from uop_ir.ports import Exporter, Port
     from uop_ir.rewrite import Rules, record_rewrites
     from uop_ir.stages import Context, Program, Target
     from uop_ir.swap.boundary import gradients, simplify
-    from uop_ir.swap.config import Settings, options, settings
+    from uop_ir.swap.config import Settings, options, settings, wants_origins
     from uop_ir.swap.cores import usable_cores
     from uop_ir.swap.registry import stage, stage_name
     from uop_ir.swap.verify import verify_plan
@@ -72,6 +73,8 @@ __all__ = [
     "Module",
     "Note",
     "Op",
+    "Origin",
+    "Origins",
     "ParseError",
     "Plan",
     "Port",
@@ -115,6 +118,7 @@ __all__ = [
     "usable_cores",
     "verify_plan",
     "version_of",
+    "wants_origins",
 ]
 
 # Each name loads on first use. So a command starts with only the modules that it needs, and is
@@ -134,13 +138,14 @@ _NAMES_BY_MODULE = {
     "node": "UOp",
     "ops": "CORE_ALU_OPS CORE_GRAPH_OPS CORE_KERNEL_OPS ELEMENTWISE_OPS MATH_OPS MOVEMENT_OPS "
     "Axis AxisKind Hazard Op Reduce Window",
+    "origins": "Origin Origins",
     "plan": "Kernel Note Plan Storage",
     "plan_text": "format_kernel format_plan",
     "ports": "Exporter Port",
     "rewrite": "Rules record_rewrites",
     "stages": "Context Program Target",
     "swap.boundary": "gradients simplify",
-    "swap.config": "Settings options settings",
+    "swap.config": "Settings options settings wants_origins",
     "swap.cores": "usable_cores",
     "swap.registry": "stage stage_name",
     "swap.verify": "verify_plan",

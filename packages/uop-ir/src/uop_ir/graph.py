@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from uop_ir.errors import InvalidGraphError
 from uop_ir.node import UOp
 from uop_ir.ops import Hazard, Op
+from uop_ir.origins import Origins
 from uop_ir.walk import substitute, toposort
 
 
@@ -18,11 +19,13 @@ class Graph:
 
     Each of `roots` is a version of memory that must be reached, or a CHECK that must be made.
     A check's code is an index into `hazards`; of several that fail, the lowest is reported.
+    `origins`, if given, name the user's lines for `explain`. They change no result.
     """
 
     buffers: tuple[UOp, ...]
     roots: tuple[UOp, ...]
     hazards: tuple[Hazard, ...] = ()
+    origins: Origins | None = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def of(inputs: Sequence[UOp], outputs: Sequence[UOp]) -> Graph:

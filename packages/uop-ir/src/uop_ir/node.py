@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import Any
 
 from numpy.typing import NDArray
@@ -29,6 +30,9 @@ _VERSIONS = frozenset((Op.BUFFER, Op.ALLOC, Op.AFTER))
 _ACCESSES = frozenset((Op.LOAD, Op.STORE, Op.PREFETCH))
 _SHRINK = Op.SHRINK
 _LIVING: dict[tuple[Any, ...], _Entry] = {}
+
+# By thread: who is told of each node that is rebuilt, and of its successor. See origins.py.
+FOLLOWERS: dict[int, Callable[[UOp, UOp], None]] = {}
 
 
 def _forget(entry: Any, living: dict[tuple[Any, ...], _Entry] = _LIVING) -> None:
@@ -92,7 +96,12 @@ class UOp:
 
     def with_src(self, src: tuple[UOp, ...]) -> UOp:
         """The same operation on other operands."""
-        return self if src == self.src else UOp(self.op, src, self.arg, self.dtype, self.shape)
+        if src == self.src:
+            return self
+        node = UOp(self.op, src, self.arg, self.dtype, self.shape)
+        if FOLLOWERS and (follow := FOLLOWERS.get(get_ident())):
+            follow(self, node)
+        return node
 
     @property
     def size(self) -> int:

@@ -15,6 +15,7 @@ from uop_ir.dtype import DType, dtypes
 from uop_ir.errors import InvalidGraphError
 from uop_ir.node import UOp
 from uop_ir.ops import Op
+from uop_ir.origins import Origins
 from uop_ir.stages import Context
 from uop_ir.walk import operands, toposort
 
@@ -30,11 +31,14 @@ def autodiff(y: UOp, xs: Sequence[UOp], context: Context = Context(), /) -> list
     """
     _check_ends(y, xs)
     sums = {y: UOp.const(1.0, _wide(y.dtype))}
+    origins = Origins.current()
     for node, receivers in _walk(y, xs):
         rule = rule_for(node, context)
         for k in receivers:
             x, share = node.src[k], rule(sums[node], node, k)
             sums[x] = sums[x] + share if x in sums else share
+            if origins and (origin := origins.get(node)):
+                origins.claim([sums[x]], origin._replace(phase="backward"))
     return [sums[x].cast(x.dtype) if x in sums else x.like(0.0) for x in xs]
 
 

@@ -51,7 +51,8 @@ class Settings(NamedTuple):
     """Everything outside a graph that decides how it is compiled.
 
     `numerics` is None when nobody chose, which leaves it to the caller's default. `reloads` counts
-    the times that a swapped stage was redefined under its name in this process.
+    the times that a swapped stage was redefined under its name in this process. `explaining` is
+    true while any thread is inside `explain`.
     """
 
     autodiff: str | Given = "default"
@@ -67,6 +68,8 @@ class Settings(NamedTuple):
     cc: str | None = None
     cache: str | None = None
     reloads: int = 0
+    detect_anomaly: bool = False
+    explaining: bool = False
 
     def context(self, default_numerics: Numerics = "exact") -> Context:
         """These settings as a stage is given them, with the default target."""
@@ -97,12 +100,19 @@ def _whole(low: int, high: int) -> Callable[[str, Any], int]:
     return read
 
 
+def _switch(name: str, value: Any) -> bool:
+    if value not in (False, True, "0", "1"):
+        raise SettingError(f"{name} is {value!r}; it must be 0 or 1")
+    return value in (True, "1")
+
+
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(KINDS, _stage),
     "numerics": _numerics,
     "opt": _whole(0, 2),
     "threads": _whole(1, MAX_THREADS),
     "debug": _whole(0, 9),
+    "detect_anomaly": _switch,
 }
 _VARIABLES = (*(f"UOP_{field.upper()}" for field in _READERS), "UOP_CACHE", "CC", "OPT", "DEBUG")
 _ENCODED = tuple(map(os.fsencode, _VARIABLES))
@@ -118,6 +128,9 @@ _overrides = _Overrides()
 WATCHED: dict[tuple[str, str], Any] = {}
 _reloads = 0
 
+# An entry for each `explain` block that is open, on any thread.
+EXPLAINING: list[object] = []
+
 
 @contextmanager
 def options(
@@ -132,13 +145,14 @@ def options(
     opt: int | None = None,
     threads: int | None = None,
     debug: int | None = None,
+    detect_anomaly: bool | None = None,
 ) -> Iterator[None]:
     """Override settings on this thread, inside a `with` block. None leaves one as it is.
 
     A stage is a registered name, "module:attribute", or the callable itself.
     """
     stages = (autodiff, expander, simplifier, kernelizer, renderer, runtime)
-    given = zip(_READERS, (*stages, numerics, opt, threads, debug), strict=True)
+    given = zip(_READERS, (*stages, numerics, opt, threads, debug, detect_anomaly), strict=True)
     chosen = {k: _READERS[k](f"the option {k}", value) for k, value in given if value is not None}
     outer = _overrides.items
     _overrides.items = tuple((dict(outer) | chosen).items())
@@ -150,7 +164,22 @@ def options(
 
 def settings() -> Settings:
     """The settings now in force on this thread. Raises `SettingError` for a bad value."""
-    return _snapshot(_environment(), _overrides.items, usable_cores(), _count_reloads())
+    found = _snapshot(_environment(), _overrides.items, usable_cores(), _count_reloads())
+    return found._replace(explaining=True) if EXPLAINING else found
+
+
+def wants_origins() -> bool:
+    """Whether a front end should note the line behind each operation.
+
+    It is asked at every operation, so it does not take a snapshot unless the answer may be yes.
+    """
+    if EXPLAINING:
+        return True
+    for name, value in _overrides.items:
+        if name == "detect_anomaly":
+            return bool(value)
+    plain = getattr(os.environ, "_data", None)
+    return (plain is None or b"UOP_DETECT_ANOMALY" in plain) and settings().detect_anomaly
 
 
 def _environment() -> tuple[str | bytes | None, ...]:
