@@ -129,6 +129,25 @@ def conv_transposed(x, w):
     return conv(spread, w.swapaxes(0, 1)[:, :, ::-1, ::-1], pad=[(1, 2)] * 2)
 
 
+def conv3(x, w):
+    """With 2 groups, at stride 2 in depth, and with padding 1 in width."""
+    x = np.pad(x, [(0, 0)] * 4 + [(1, 1)])
+    patches = np.split(sliding_window_view(x, w.shape[2:], (2, 3, 4))[:, :, ::2], 2, 1)
+    parts = zip(patches, np.split(w, 2), strict=True)
+    return np.concatenate([np.einsum("ncdhwijk,ocijk->nodhw", p, k) for p, k in parts], 1)
+
+
+def stamped(x, w, stride, dilation, groups):
+    """A transposed convolution by its definition: each input element adds a copy of its kernel."""
+    places, taps = np.array(x.shape[2:]), np.array(w.shape[2:])
+    y = np.zeros((len(x), groups, w.shape[1], *((places - 1) * stride + (taps - 1) * dilation + 1)))
+    x, w = x.reshape(len(x), groups, -1, *places), w.reshape(groups, -1, *w.shape[1:])
+    for tap in np.ndindex(*taps):
+        at = [slice(k * dilation, k * dilation + n * stride, stride) for k, n in np.c_[tap, places]]
+        y[..., *at] += np.einsum("ngc...,gco->ngo...", x, w[..., *tap])
+    return y.reshape(len(y), -1, *y.shape[3:])
+
+
 def smoothed(x, y, w):
     spread = (-np.log(softmax(x)) * w).sum() / x.shape[-1]
     return (0.8 * (surprise(x, y) * w[y]).sum() + 0.2 * spread) / w[y].sum()
@@ -386,6 +405,28 @@ WINDOWS = {
         lambda x, w: x.conv_transpose2d(w, stride=2, padding=1, output_padding=1), conv_transposed,
         [real(2, 3, 3, 5), real(3, 2, 3, 3)],
         lambda t, x, w: fn(t).conv_transpose2d(x, w, None, 2, 1, 1)),
+    "conv3d": Case(lambda x, w: x.conv3d(w, stride=(2, 1, 1), padding=(0, 0, 1), groups=2), conv3,
+                   [real(1, 2, 5, 3, 4), real(4, 1, 2, 2, 3)],
+                   lambda t, x, w: fn(t).conv3d(x, w, None, (2, 1, 1), (0, 0, 1), groups=2)),
+    "conv_transpose1d": Case(
+        lambda x, w, b: x.conv_transpose1d(w, b, stride=3, padding=2, dilation=2, groups=2),
+        lambda x, w, b: stamped(x[None], w, 3, 2, 2)[0, :, 2:-2] + b[:, None],
+        [real(4, 5), real(4, 3, 3), real(6)],
+        lambda t, *a: fn(t).conv_transpose1d(*a, 3, 2, 0, 2, 2)),
+    "conv_transpose2d groups": Case(
+        lambda x, w: x.conv_transpose2d(w, stride=2, groups=3), lambda *a: stamped(*a, 2, 1, 3),
+        [real(2, 3, 2, 3), real(3, 2, 3, 2)],
+        lambda t, *a: fn(t).conv_transpose2d(*a, stride=2, groups=3)),
+    "conv_transpose3d": Case(lambda x, w: x.conv_transpose3d(w), lambda *a: stamped(*a, 1, 1, 1),
+                             [real(1, 2, 2, 3, 2), real(2, 3, 2, 1, 2)],
+                             lambda t, *a: fn(t).conv_transpose3d(*a)),
+    "max_pool3d": Case(lambda x: x.max_pool3d((2, 3, 3), (1, 2, 3)),
+                       lambda x: sliding_window_view(x, (2, 3, 3), (1, 2, 3))[:, :, ::2, ::3]
+                       .max((4, 5, 6)),
+                       [IMAGE], lambda t, x: fn(t).max_pool3d(x, (2, 3, 3), (1, 2, 3))),
+    "avg_pool3d": Case(lambda x: x.avg_pool3d(3),
+                       lambda x: x[:, :, :6].reshape(2, 1, 3, 2, 3, 3, 3).mean((2, 4, 6)), [IMAGE],
+                       lambda t, x: fn(t).avg_pool3d(x, 3)),
     "adaptive_avg_pool2d": Case(lambda x: x.adaptive_avg_pool2d((2, 3)),
                                 lambda x: pool(x, np.mean, (4, 3), (3, 3)), [IMAGE],
                                 lambda t, x: fn(t).adaptive_avg_pool2d(x, (2, 3))),

@@ -30,6 +30,7 @@ from uop_tensor.graphs import node_of
 from uop_tensor.ops import (
     arithmetic,
     composed,
+    convolution,
     create,
     indexing,
     layers,
@@ -310,11 +311,14 @@ class Tensor(Handle, metaclass=_ClassSettings):
     # ---- Products, windows and layers
     matmul, linear, dot, outer = products.matmul, products.linear, products.dot, products.outer
     einsum = staticmethod(products.einsum)
-    conv1d, conv2d, max_pool1d = windows.conv1d, windows.conv2d, windows.max_pool1d
-    max_pool2d, avg_pool1d, avg_pool2d = windows.max_pool2d, windows.avg_pool1d, windows.avg_pool2d
+    conv1d, conv2d, conv3d = convolution.conv1d, convolution.conv2d, convolution.conv3d
+    conv_transpose1d, conv_transpose2d = convolution.conv_transpose1d, convolution.conv_transpose2d
+    conv_transpose3d = convolution.conv_transpose3d
+    max_pool1d, max_pool2d, max_pool3d = windows.max_pool1d, windows.max_pool2d, windows.max_pool3d
+    avg_pool1d, avg_pool2d, avg_pool3d = windows.avg_pool1d, windows.avg_pool2d, windows.avg_pool3d
     layer_norm, rms_norm = layers.layer_norm, layers.rms_norm
     scaled_dot_product_attention = layers.scaled_dot_product_attention
-    conv_transpose2d, adaptive_avg_pool2d = windows.conv_transpose2d, windows.adaptive_avg_pool2d
+    adaptive_avg_pool2d = windows.adaptive_avg_pool2d
 
     # ---- Losses
     cross_entropy, nll_loss, mse_loss = losses.cross_entropy, losses.nll_loss, losses.mse_loss

@@ -16,6 +16,7 @@ from uop_tensor.engine.value import detached
 from uop_tensor.ops import division
 from uop_tensor.ops.create import value_from
 from uop_tensor.ops.rules import (
+    as_method,
     broadcast,
     broadcast_shape,
     check_dtype,
@@ -89,9 +90,7 @@ def _binary(name: str, rule: Rule, doc: str, kind: str = "number") -> tuple[Bina
         y, dtype = pair(x, other, wraps)
         return apply(build, (y, x), dtype)
 
-    method.__name__, method.__qualname__, method.__doc__ = name, f"Tensor.{name}", doc
-    method.__module__ = "uop_tensor"  # where pickle finds it
-    return method, mirror
+    return as_method(method, name, doc), mirror
 
 
 def _op(op: Op) -> Rule:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from numpy.exceptions import AxisError
 
@@ -13,8 +13,16 @@ from uop_tensor.engine.handle import Handle
 from uop_tensor.engine.value import Shape, Type
 
 Axes = int | Sequence[int] | None
+F = TypeVar("F", bound=Callable[..., Any])
 
 _CATEGORY = {"bool": 0, "int": 1, "float": 2}
+
+
+def as_method(function: F, name: str, doc: str) -> F:
+    """Name a function that a factory made, for `help` and for pickle, as a method of `Tensor`."""
+    function.__name__, function.__qualname__, function.__doc__ = name, f"Tensor.{name}", doc
+    function.__module__ = "uop_tensor"
+    return function
 
 
 def promote(a: DType, b: DType) -> DType:

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING
 from uop_ir import Op, UOp, dtypes
 from uop_tensor.engine.record import apply, number
 from uop_tensor.engine.value import detached
-from uop_tensor.ops.rules import choose, equal, is_nan, real, real_type, working, working_type
+from uop_tensor.ops.rules import (
+    as_method,
+    choose,
+    equal,
+    is_nan,
+    real,
+    real_type,
+    working,
+    working_type,
+)
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
@@ -22,9 +31,7 @@ def _method(name: str, build: Rule, doc: str) -> Unary:
     def method(x: Tensor) -> Tensor:
         return apply(build, (x,))
 
-    method.__name__, method.__qualname__, method.__doc__ = name, f"Tensor.{name}", doc
-    method.__module__ = "uop_tensor"  # where pickle finds it
-    return method
+    return as_method(method, name, doc)
 
 
 def _real(name: str, rule: Rule | Op, doc: str) -> Unary:

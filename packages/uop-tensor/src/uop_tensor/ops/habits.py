@@ -1,0 +1,48 @@
+"""Warnings for PyTorch's habits, where the same words mean something else here.
+
+Each is given only where the mistake can be told from a right program, and says what to write.
+"""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line: the innermost one that is outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("uop_tensor."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def check_conv_order(name: str, kernel: Any, dilation: Any, by_position: Sequence[Any]) -> None:
+    """Ours is `padding, stride`, and PyTorch's `stride, padding`.
+
+    `by_position` holds the arguments from the padding on that came without a keyword. The sign of
+    the mistake is a padding that makes no sense for the kernel, where the other order would.
+    """
+    if not by_position or isinstance(by_position[0], str):
+        return
+    advice = f"{name} takes padding before stride, unlike PyTorch's: pass both by keyword"
+    first, second = (*by_position, 0)[:2]
+    if isinstance(second, str) or (len(by_position) > 1 and np.min(second) == 0):
+        raise ValueError(f"the stride cannot be {second!r}. {advice}")
+    try:
+        first, second, taps, gaps = np.broadcast_arrays(first, second, kernel, dilation)
+    except ValueError:
+        return  # the convolution says what is wrong with these
+    if (first < 1).any() or (first == second).all():
+        return
+    reach = (taps - 1) * gaps + 1
+    if len(by_position) == 1:  # some results would see nothing but padding
+        suspect = (first >= reach).any()
+    else:  # the result would be larger than the input
+        suspect = (2 * first >= reach).any() and (2 * second < reach).all()
+    if suspect or len(by_position) > 2:
+        warn(f"padding={by_position[0]} may be meant as the stride. {advice}")
