@@ -19,6 +19,7 @@ from uop_ir import (
     toposort,
 )
 from uop_ir.driver.pipeline import prepare
+from uop_ir.hazards import may_fault
 from uop_ir.ops import ELEMENTWISE_OPS, STRUCTURAL_OPS
 
 i32, f32 = dtypes.i32, dtypes.f32
@@ -160,3 +161,17 @@ def test_a_malformed_graph_is_refused():
     ]:
         with pytest.raises(InvalidGraphError, match=words):
             prepare(graph, Context(), frozenset())
+
+
+def test_may_fault_follows_the_intervals_of_the_operands():
+    anything, table = UOp.param(0, dtypes.i32), UOp.param(1, dtypes.f32, (4,))
+    below_four, below_five = anything.maximum(0) % 4, anything.maximum(0) % 5
+    safe_and_risky = [
+        (anything // (below_four + 1), anything // below_four),
+        (anything.apply(Op.SHL, below_four + 28), anything.apply(Op.SHL, below_five + 28)),
+        (UOp(Op.INDEX, (table, below_four)), UOp(Op.INDEX, (table, below_five))),
+        (table.shrink([below_four], (1,)), table.shrink([below_four], (2,))),
+        (table.cast(dtypes.f64), table.cast(dtypes.i32)),
+    ]
+    for safe, risky in safe_and_risky:
+        assert (may_fault(safe), may_fault(risky)) == (False, True)

@@ -20,7 +20,7 @@ from uop_ir import (
     verify_plan,
 )
 from uop_ir.driver.pipeline import prepare
-from uop_ir.lower import builder, structural
+from uop_ir.lower import kernel_writer, structural
 from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_elementwise
 from uop_ir.ops import CORE_GRAPH_OPS, MATH_OPS
 
@@ -189,7 +189,7 @@ def test_structural_op_as_plain_loops(name):
 
 @pytest.mark.parametrize("name", STRUCTURAL)
 def test_structural_op_with_threads_and_vectors(name, monkeypatch):
-    monkeypatch.setattr(builder, "MIN_THREADED_WORK", 1)
+    monkeypatch.setattr(kernel_writer, "MIN_THREADED_WORK", 1)
     monkeypatch.setattr(structural, "MIN_PIECE", 4)
     kinds = check_in_core_ops(STRUCTURAL[name], WIDE)
     if name in ("scatter", "scan add", "sort 16"):

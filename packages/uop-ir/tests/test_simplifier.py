@@ -160,10 +160,17 @@ def test_fast_math_is_left_to_the_renderer():
 
 
 def test_a_call_stays_when_inlining_would_be_larger():
-    body = f * f + 1.0
+    p = UOp.param(0, dtypes.f32)
+    body = p * p + 1.0
     for _ in range(300):
-        body = call(body, call(body, f))
-    assert size(simplify([body])) <= size([body])
+        body = call(body, call(body, p))
+    [simpler] = simplify([body])
+    assert simpler.op is Op.CALL
+    assert size([simpler]) <= size([body])
+
+
+def test_a_param_that_a_call_gives_no_argument_is_left_free():
+    assert simplify([call(f * f, f + 1.0)]) == [f * f]
 
 
 def test_a_doubling_chain_of_calls_collapses():

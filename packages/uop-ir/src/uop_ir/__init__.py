@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from uop_ir.dtype import DType, dtypes
     from uop_ir.errors import FaultError, InvalidGraphError, SettingError, StageError, UopError
     from uop_ir.expander import expand, expand_math
+    from uop_ir.folding import fold_op
     from uop_ir.graph import Graph, run_order, version_of
+    from uop_ir.inlining import inline_calls
     from uop_ir.interpreter import FailedAssertError, evaluate, interpret, interpret_plan
     from uop_ir.interval import may_wrap
     from uop_ir.linear import Linear
@@ -37,16 +39,17 @@ if TYPE_CHECKING:
     from uop_ir.ports import Exporter, Port
     from uop_ir.rewrite import Rules, record_rewrites
     from uop_ir.stages import Context, Program, Target
-    from uop_ir.swap.boundary import gradients, simplify
+    from uop_ir.swap.boundary import simplify
     from uop_ir.swap.config import Settings, options, settings, wants_origins
     from uop_ir.swap.cores import usable_cores
+    from uop_ir.swap.gradients import gradients
     from uop_ir.swap.registry import stage, stage_name
     from uop_ir.swap.verify import verify_plan
     from uop_ir.text.module import Module
     from uop_ir.text.parser import parse
     from uop_ir.text.printer import format_uir
     from uop_ir.text.source import ParseError
-    from uop_ir.walk import inline_calls, substitute, toposort, transform
+    from uop_ir.walk import substitute, toposort, transform
 
 # `compile` is public too. It is not listed, so that `import *` leaves Python's own alone.
 __all__ = [
@@ -94,6 +97,7 @@ __all__ = [
     "expand",
     "expand_math",
     "explain",
+    "fold_op",
     "format_kernel",
     "format_plan",
     "format_uir",
@@ -130,7 +134,9 @@ _NAMES_BY_MODULE = {
     "dtype": "DType dtypes",
     "errors": "FaultError InvalidGraphError SettingError StageError UopError",
     "expander": "expand expand_math",
+    "folding": "fold_op",
     "graph": "Graph run_order version_of",
+    "inlining": "inline_calls",
     "interpreter": "FailedAssertError evaluate interpret interpret_plan",
     "interval": "may_wrap",
     "linear": "Linear",
@@ -144,16 +150,17 @@ _NAMES_BY_MODULE = {
     "ports": "Exporter Port",
     "rewrite": "Rules record_rewrites",
     "stages": "Context Program Target",
-    "swap.boundary": "gradients simplify",
+    "swap.boundary": "simplify",
     "swap.config": "Settings options settings wants_origins",
     "swap.cores": "usable_cores",
+    "swap.gradients": "gradients",
     "swap.registry": "stage stage_name",
     "swap.verify": "verify_plan",
     "text.module": "Module",
     "text.parser": "parse",
     "text.printer": "format_uir",
     "text.source": "ParseError",
-    "walk": "inline_calls substitute toposort transform",
+    "walk": "substitute toposort transform",
 }
 _LAZY = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 

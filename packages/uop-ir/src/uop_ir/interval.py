@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from uop_ir.folding import fold_op, quotient
 from uop_ir.ops import Op
 
 if TYPE_CHECKING:
@@ -33,11 +34,6 @@ def may_wrap(node: UOp) -> bool:
     low, high = node.dtype.limits
     found = _unwrapped(node)
     return found is None or found[0] < low or found[1] > high
-
-
-def quotient(a: int, b: int) -> int:
-    """a / b, rounded toward zero."""
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
 def _unwrapped(node: UOp) -> Interval | None:
@@ -92,7 +88,7 @@ def _shift(node: UOp) -> Interval:
 def _bitwise(node: UOp) -> Interval | None:
     (a, b), (c, d) = node.src[0].bounds, node.src[1].bounds
     if a == b and c == d:
-        value = {Op.AND: a & c, Op.OR: a | c, Op.XOR: a ^ c}[node.op]
+        value = int(fold_op(node, (a, c)) or 0)
         return value, value
     if node.op is Op.AND and (a >= 0 or c >= 0):
         return 0, min(high for low, high in ((a, b), (c, d)) if low >= 0)

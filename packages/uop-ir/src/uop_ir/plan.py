@@ -82,7 +82,7 @@ class Kernel:
     def written(self) -> frozenset[int]:
         """The positions of the params that the body stores into."""
         statements = toposort(self.body, lambda u: u.src[:-1] if u.op is Op.END else ())
-        targets = (u.src[0].src[0] for u in statements if u.op is Op.STORE)
+        targets = (u.memory for u in statements if u.op is Op.STORE)
         return frozenset(memory.arg for memory in targets if memory.op is Op.BUFFER)
 
 

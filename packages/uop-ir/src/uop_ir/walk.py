@@ -63,18 +63,3 @@ def transform(
 def substitute(roots: Sequence[UOp], replace: Mapping[UOp, UOp]) -> list[UOp]:
     """`roots` with some nodes replaced, all at once."""
     return transform(roots, lambda _: None, replace)
-
-
-def inline_calls(roots: Sequence[UOp]) -> list[UOp]:
-    """`roots` with each call replaced by its body, and the body's params by the arguments."""
-    flat: dict[UOp, UOp] = {}
-    for node in toposort(roots, lambda u: u.src):
-        src = tuple([flat[x] for x in node.src])
-        flat[node] = _bind(src[0], src[1:]) if node.op is Op.CALL else node.with_src(src)
-    return [flat[root] for root in roots]
-
-
-def _bind(body: UOp, arguments: Sequence[UOp]) -> UOp:
-    return substitute([body], {UOp.param(k, x.dtype, x.shape): x for k, x in enumerate(arguments)})[
-        0
-    ]

@@ -23,15 +23,11 @@ import uop_ir
 from uop_ir.cli.program import add_file_argument, named_value, on_program
 from uop_ir.dtype import DType
 from uop_ir.errors import FaultError
-from uop_ir.loops.lower import may_fault
+from uop_ir.hazards import may_fault
 from uop_ir.node import UOp
 from uop_ir.ops import Op
 from uop_ir.text.module import Module
 from uop_ir.walk import toposort
-
-_CAN_FAULT = frozenset(
-    (Op.INDEX, Op.PARAM, Op.CALL, Op.GATHER, Op.SCATTER_ADD, Op.UPDATE, Op.CHECK)
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -115,7 +111,7 @@ def _located(module: Module, roots: list[UOp], fault: FaultError, compiled: bool
 def _is_suspect(node: UOp) -> bool:
     if node.op is Op.AFTER:
         return node.src[1].op is not Op.STORE
-    return node.op in _CAN_FAULT or may_fault(node)
+    return may_fault(node)
 
 
 def _after_failure(module: Module, failed: UOp, shown: list[UOp], args: argparse.Namespace) -> None:

@@ -114,7 +114,7 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
         graph = inline_keeping_arguments(graph)
         present = _ops_in(graph.roots)
     if Op.RANGE in present:
-        from uop_ir import lower_loops  # Only `.uir` programs have loops.
+        from uop_ir.loops import lower_loops  # Only `.uir` programs have loops.
 
         graph = lower_loops(graph)
     if is_swapped("expander"):

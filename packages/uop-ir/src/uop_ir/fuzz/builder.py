@@ -43,7 +43,7 @@ _SMALL_SIZES = (1, 1, 2, 2, 3, 3, 4, 5, 7, 8)
 _LARGE_SIZES = (1, 2, 3, 6, 8, 15, 16, 17, 32, 33, 48, 64, 67, 100, 128, 257, 600, 1100)
 
 
-class Builder:
+class RandomValues:
     """`values` may be used by later steps. `versions` holds the latest version of each storage."""
 
     def __init__(self, seed: int, features: Feature) -> None:
@@ -60,7 +60,7 @@ class Builder:
         self.arithmetic = self.floats * 2 + self.ints
         self.dtypes = [*self.arithmetic, dtypes.bool] + [dtypes.f16, dtypes.bf16] * more
 
-    def inside(self, values: Sequence[UOp], features: Feature) -> Builder:
+    def inside(self, values: Sequence[UOp], features: Feature) -> RandomValues:
         """A builder for a call's or a loop's body, which starts from `values` and constants."""
         inner = copy.copy(self)
         inner.values, inner.reads_memory = list(values), False

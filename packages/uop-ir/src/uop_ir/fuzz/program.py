@@ -12,13 +12,13 @@ from uop_ir.autodiff import autodiff, check_gradient
 from uop_ir.dtype import DType, dtypes
 from uop_ir.errors import InvalidGraphError
 from uop_ir.fuzz import values
-from uop_ir.fuzz.builder import Builder, Feature
+from uop_ir.fuzz.builder import Feature, RandomValues
 from uop_ir.fuzz.sample import Sample
 from uop_ir.node import UOp
 from uop_ir.ops import Op
 from uop_ir.walk import toposort
 
-Step = Callable[[Builder], UOp]
+Growth = Callable[[RandomValues], UOp]
 
 _IN_A_LOOP = Feature.MATH | Feature.SPECIALS | Feature.EXTENSIONS | Feature.FAULTS
 _IN_A_CALL = _IN_A_LOOP | Feature.SHAPES | Feature.REDUCTIONS | Feature.CALLS
@@ -30,7 +30,7 @@ def generate(seed: int, features: Feature = Feature.LANGUAGE, steps: int = 12) -
 
     Each value that no other uses is stored to a buffer of its own, and so are a few that are used.
     """
-    b = Builder(seed, features)
+    b = RandomValues(seed, features)
     _grow(b, steps)
     used = {x for node in toposort([*b.values, *b.versions]) for x in node.src}
     for x in dict.fromkeys(b.values):
@@ -42,7 +42,7 @@ def generate(seed: int, features: Feature = Feature.LANGUAGE, steps: int = 12) -
     return Sample.of(b.versions, b.data)
 
 
-def _grow(b: Builder, steps: int) -> None:
+def _grow(b: RandomValues, steps: int) -> None:
     offered = [step for needs, group in _STEPS if needs in b.features for step in group]
     for _ in range(steps):
         value = b.choose(offered)(b)
@@ -50,7 +50,7 @@ def _grow(b: Builder, steps: int) -> None:
             b.values.append(value)
 
 
-def _body(b: Builder, inputs: Sequence[UOp], dtype: DType) -> UOp:
+def _body(b: RandomValues, inputs: Sequence[UOp], dtype: DType) -> UOp:
     """A scalar for a loop to store. It depends on every input, so it is inside their loops."""
     inner = b.inside([b.operand(b.choose(b.arithmetic), ()), *inputs], _IN_A_LOOP)
     _grow(inner, b.between(0, 3))
@@ -61,7 +61,7 @@ def _body(b: Builder, inputs: Sequence[UOp], dtype: DType) -> UOp:
     return total.cast(dtype)
 
 
-def _storage(b: Builder) -> int:
+def _storage(b: RandomValues) -> int:
     """The place in `b.versions` of some storage to write."""
     if not b.versions or b.chance(0.3):
         dtype, size = b.choose(b.dtypes), max(b.size(), 1)
@@ -72,7 +72,7 @@ def _storage(b: Builder) -> int:
     return b.between(0, len(b.versions) - 1)
 
 
-def _view(b: Builder, memory: UOp, shape: tuple[int, ...] | None = None) -> UOp:
+def _view(b: RandomValues, memory: UOp, shape: tuple[int, ...] | None = None) -> UOp:
     """All of `memory`, a part, a part of a part, or one element."""
     if shape is None:
         is_scalar = Feature.SHAPES not in b.features or b.chance(0.2)
@@ -83,7 +83,7 @@ def _view(b: Builder, memory: UOp, shape: tuple[int, ...] | None = None) -> UOp:
     return memory
 
 
-def _store(b: Builder) -> UOp:
+def _store(b: RandomValues) -> UOp:
     """Often the value comes from the same storage, at the same place or one that overlaps."""
     k = _storage(b)
     memory = b.versions[k]
@@ -96,14 +96,14 @@ def _store(b: Builder) -> UOp:
     return _view(b, b.versions[k]).load()
 
 
-def _counter(b: Builder, most: int) -> UOp:
+def _counter(b: RandomValues, most: int) -> UOp:
     count = b.below(min(most, _LONGEST_LOOP)) + 1 if b.chance(0.3) else min(most, _LONGEST_LOOP)
     if b.chance(0.1):
         count = b.below(min(most, _LONGEST_LOOP) + 1)
     return UOp.range(UOp.const(0, dtypes.i32).like(count), next(b.numbers))
 
 
-def _loop(b: Builder) -> UOp:
+def _loop(b: RandomValues) -> UOp:
     """A map, an accumulator, a recurrence, or a nest that sums into scratch for each element."""
     k, source = _storage(b), _storage(b)
     memory, other = b.versions[k], b.versions[source]
@@ -131,7 +131,7 @@ def _loop(b: Builder) -> UOp:
     return _view(b, b.versions[k]).load()
 
 
-def _call(b: Builder) -> UOp:
+def _call(b: RandomValues) -> UOp:
     """Arguments may be spare, and the body may hold calls of its own."""
     picked = [b.pick(b.dtypes) for _ in range(b.between(1, 3))]
     arguments = [x.reshape((x.size,)) if x.shape else x for x in picked]
@@ -141,7 +141,7 @@ def _call(b: Builder) -> UOp:
     return UOp(Op.CALL, (inner.values[-1], *arguments))
 
 
-def _gradient(b: Builder) -> UOp:
+def _gradient(b: RandomValues) -> UOp:
     """The gradient of a value's sum, with respect to a value that it is made of."""
     value = b.pick(b.floats)
     y = b.sum(value * b.operand(value.dtype, value.shape))
@@ -156,7 +156,7 @@ def _gradient(b: Builder) -> UOp:
 
 
 # The steps on offer, by the features that they need. One that is listed twice is twice as likely.
-_STEPS: list[tuple[Feature, list[Step]]] = [
+_STEPS: list[tuple[Feature, list[Growth]]] = [
     (Feature.SCALARS, [values.arithmetic] * 5),
     (Feature.SCALARS, [values.integer_op, values.choice] * 2),
     (Feature.SCALARS, [values.float_op, values.conversion, values.marker]),

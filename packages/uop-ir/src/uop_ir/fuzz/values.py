@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from uop_ir.dtype import dtypes
-from uop_ir.fuzz.builder import Builder, Feature
+from uop_ir.fuzz.builder import Feature, RandomValues
 from uop_ir.node import UOp
 from uop_ir.ops import MATH_OPS, Hazard, Op, Window
 
@@ -15,22 +15,22 @@ _FOLDS = (Op.ADD, Op.ADD, Op.ADD, Op.MAX, Op.MAX, Op.MUL)
 # ---- Elementwise ops
 
 
-def _with_operand(b: Builder, op: Op, x: UOp) -> UOp:
+def _with_operand(b: RandomValues, op: Op, x: UOp) -> UOp:
     other = b.operand(x.dtype, x.shape)
     return UOp(op, (x, other) if b.chance(0.7) else (other, x))
 
 
-def arithmetic(b: Builder) -> UOp:
+def arithmetic(b: RandomValues) -> UOp:
     op = b.offered((Op.ADD, Op.ADD, Op.MUL, Op.MUL, Op.MAX), (Op.MIN,))
     return _with_operand(b, op, b.pick(b.arithmetic))
 
 
-def float_op(b: Builder) -> UOp:
+def float_op(b: RandomValues) -> UOp:
     op, x = b.offered((Op.RECIP,), (Op.FDIV, Op.ABS, Op.FLOOR, Op.ROUND)), b.pick(b.floats)
     return _with_operand(b, op, x) if op is Op.FDIV else x.apply(op)
 
 
-def integer_op(b: Builder) -> UOp:
+def integer_op(b: RandomValues) -> UOp:
     op = b.offered((Op.DIV, Op.MOD, Op.SHL, Op.XOR), (Op.SHR, Op.AND, Op.OR))
     if op in (Op.XOR, Op.AND, Op.OR):
         return _with_operand(b, op, b.pick([*b.ints, dtypes.bool]))
@@ -45,21 +45,21 @@ def integer_op(b: Builder) -> UOp:
     return x.apply(op, y.cast(dtypes.bool).where(y, -1))
 
 
-def choice(b: Builder) -> UOp:
+def choice(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes)
     compared = x if x.dtype in b.arithmetic else b.operand(b.choose(b.arithmetic), x.shape)
     condition = _with_operand(b, b.offered((Op.CMPLT, Op.CMPLT), (Op.CMPEQ,)), compared)
     return condition if b.chance(0.1) else condition.where(x, b.operand(x.dtype, x.shape))
 
 
-def conversion(b: Builder) -> UOp:
+def conversion(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes)
     if x.dtype in b.arithmetic and b.chance(0.2):
         return x.bitcast(b.choose([d for d in b.arithmetic if d.itemsize == x.dtype.itemsize]))
     return b.converted(x, b.choose(b.dtypes))
 
 
-def marker(b: Builder) -> UOp:
+def marker(b: RandomValues) -> UOp:
     op, x = b.offered((Op.STAGE, Op.STAGE, Op.DETACH), (Op.GUARD,)), b.pick(b.dtypes)
     if op is Op.GUARD:
         holds = b.operand(dtypes.i32, x.shape).lt(9) if b.risks_a_fault() else b.below(3).lt(3)
@@ -67,7 +67,7 @@ def marker(b: Builder) -> UOp:
     return x.apply(op)
 
 
-def math_op(b: Builder) -> UOp:
+def math_op(b: RandomValues) -> UOp:
     op = b.offered((Op.EXP2, Op.LOG2, Op.SQRT, Op.SIN), sorted(MATH_OPS))
     x = b.pick(b.floats)
     if op in (Op.LOG2, Op.LOG, Op.LOG1P, Op.SQRT, Op.POW) and b.chance(0.8):
@@ -78,15 +78,15 @@ def math_op(b: Builder) -> UOp:
 # ---- Movement
 
 
-def _shuffled(b: Builder, x: UOp) -> UOp:
+def _shuffled(b: RandomValues, x: UOp) -> UOp:
     return x.permute(b.random.sample(range(len(x.shape)), len(x.shape)))
 
 
-def permute(b: Builder) -> UOp:
+def permute(b: RandomValues) -> UOp:
     return _shuffled(b, b.pick(b.dtypes, 2))
 
 
-def reshape(b: Builder) -> UOp:
+def reshape(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes)
     shape, left = [], x.size
     for _ in range(b.between(0, 3)):
@@ -95,22 +95,22 @@ def reshape(b: Builder) -> UOp:
     return x.reshape((*shape, left))
 
 
-def pad(b: Builder) -> UOp:
+def pad(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes, 1)
     return x.pad([(b.choose((0, 0, 1, 3)), b.choose((0, 0, 1, 2))) for _ in x.shape])
 
 
-def _part(b: Builder, x: UOp) -> tuple[int, ...]:
+def _part(b: RandomValues, x: UOp) -> tuple[int, ...]:
     return tuple(b.between(1, n) if n and b.chance(0.6) else n for n in x.shape)
 
 
-def shrink(b: Builder) -> UOp:
+def shrink(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes, 1)
     shape = _part(b, x)
     return x.shrink([b.below(n - k + 1) for n, k in zip(x.shape, shape, strict=True)], shape)
 
 
-def expand(b: Builder) -> UOp:
+def expand(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes)
     axis = b.between(0, len(x.shape))
     before, after = x.shape[:axis], x.shape[axis:]
@@ -118,12 +118,12 @@ def expand(b: Builder) -> UOp:
     return x.reshape((*before, 1, *after)).expand((*before, size, *after))
 
 
-def stack(b: Builder) -> UOp:
+def stack(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes)
     return UOp(Op.STACK, (x, *[b.operand(x.dtype, x.shape) for _ in range(b.between(0, 3))]))
 
 
-def index(b: Builder) -> UOp:
+def index(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes, 1)
     sizes = x.shape[: b.between(1, len(x.shape))]
     return UOp(Op.INDEX, (x, *map(b.index, sizes))) if all(sizes) else x
@@ -132,13 +132,13 @@ def index(b: Builder) -> UOp:
 # ---- Reductions, alone and in the patterns that a kernelizer looks for
 
 
-def reduce(b: Builder) -> UOp:
+def reduce(b: RandomValues) -> UOp:
     x = b.pick(b.arithmetic, 1)
     x = _shuffled(b, x) if Feature.SHAPES in b.features else x
     return x.reduce(b.choose(_FOLDS), b.between(1, len(x.shape)))
 
 
-def normalise(b: Builder) -> UOp:
+def normalise(b: RandomValues) -> UOp:
     """Combine a value with a reduction of itself, once or twice, as softmax does."""
     x = b.pick(b.arithmetic, 1)
     axes = range(len(x.shape))
@@ -151,7 +151,7 @@ def normalise(b: Builder) -> UOp:
     return x
 
 
-def contraction(b: Builder) -> UOp:
+def contraction(b: RandomValues) -> UOp:
     """A matrix product of some batch of x's axes with a new operand, in any layout."""
     x = _shuffled(b, b.pick(b.arithmetic, 2))
     pop = b.between(1, min(2, len(x.shape) - 1))
@@ -168,7 +168,7 @@ def contraction(b: Builder) -> UOp:
 # ---- Structural extensions
 
 
-def iota(b: Builder) -> UOp:
+def iota(b: RandomValues) -> UOp:
     return UOp(Op.IOTA, dtype=b.choose((dtypes.i32, dtypes.i64)), shape=(b.size(),))
 
 
@@ -177,19 +177,19 @@ def _positions(shape: tuple[int, ...], axis: int) -> UOp:
     return line.reshape(tuple(n if k == axis else 1 for k, n in enumerate(shape))).expand(shape)
 
 
-def _masked(b: Builder, x: UOp, axes: Sequence[int], fill: float) -> UOp:
+def _masked(b: RandomValues, x: UOp, axes: Sequence[int], fill: float) -> UOp:
     rows, columns = (_positions(x.shape, axis) for axis in axes)
     hidden = (rows + b.choose((0, 0, 0, -2, 1, 20))).lt(columns)
     return hidden.where(x.like(fill), x) if b.chance(0.5) else (hidden ^ True).where(x, fill)
 
 
-def triangle(b: Builder) -> UOp:
+def triangle(b: RandomValues) -> UOp:
     """A constant on one side of a diagonal."""
     x = b.pick(b.arithmetic, 2)
     return _masked(b, x, b.random.sample(range(len(x.shape)), 2), b.choose((0, 0, -9)))
 
 
-def attention(b: Builder) -> UOp:
+def attention(b: RandomValues) -> UOp:
     """Two products with a causal softmax between them."""
     q = b.pick(b.floats, 2)
     *batch, rows, depth = q.shape
@@ -218,12 +218,12 @@ def _product(x: UOp, y: UOp) -> UOp:
     return terms.permute([count + 1, *range(count + 1), count + 2]).reduce(Op.ADD)
 
 
-def flip(b: Builder) -> UOp:
+def flip(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes, 1)
     return UOp(Op.FLIP, (x,), tuple(k for k in range(len(x.shape)) if b.chance(0.7)))
 
 
-def cat(b: Builder) -> UOp:
+def cat(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes, 1)
     axis = b.between(0, len(x.shape) - 1)
     sizes = [b.between(0, x.shape[axis] + 1) for _ in range(b.between(1, 2))]
@@ -231,7 +231,7 @@ def cat(b: Builder) -> UOp:
     return UOp(Op.CAT, tuple(b.random.sample(parts, len(parts))), axis)
 
 
-def window(b: Builder) -> UOp:
+def window(b: RandomValues) -> UOp:
     """Windows as they are, folded back, pooled, or contracted with weights as in a convolution."""
     x = b.pick(b.arithmetic, 1)
     rank, count = len(x.shape), b.between(1, min(2, len(x.shape)))
@@ -259,7 +259,7 @@ def window(b: Builder) -> UOp:
     return product.reduce(Op.ADD, pop)
 
 
-def gather_or_scatter(b: Builder) -> UOp:
+def gather_or_scatter(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes, 1)
     shape = b.shape()[:2]
     if not x.shape[0] or math.prod(shape + x.shape[1:]) > b.most:
@@ -271,14 +271,14 @@ def gather_or_scatter(b: Builder) -> UOp:
     return rows
 
 
-def update(b: Builder) -> UOp:
+def update(b: RandomValues) -> UOp:
     x = b.pick(b.dtypes, 1)
     shape = _part(b, x)
     offsets = [b.index(n - k + 1) for n, k in zip(x.shape, shape, strict=True)]
     return UOp(Op.UPDATE, (x, b.operand(x.dtype, shape), *offsets))
 
 
-def scan_or_sort(b: Builder) -> UOp:
+def scan_or_sort(b: RandomValues) -> UOp:
     x = b.pick(b.arithmetic, 1)
     if x.shape[-1] <= 300 and b.chance(0.3):
         return UOp(Op.ARGSORT, (x,))

@@ -284,12 +284,12 @@ class _Translation:
         nodes = [node for node, _ in steps]
         if any(node.op is Op.RANGE for node in nodes):
             return {}
-        targets = {u.src[0].src[0] for u in nodes if u.op is Op.STORE}
+        targets = {u.memory for u in nodes if u.op is Op.STORE}
         stored = [self._block(memory).data for memory in targets]
         dependent = {u for u in nodes if u.op in (Op.STORE, Op.CHECK)}
         for u in nodes:
             reads_a_store = u.op is Op.LOAD and any(
-                np.may_share_memory(self._block(u.src[0].src[0]).data, data) for data in stored
+                np.may_share_memory(self._block(u.memory).data, data) for data in stored
             )
             if reads_a_store or not dependent.isdisjoint(self._reads(u)):
                 dependent.add(u)
@@ -307,7 +307,7 @@ class _Translation:
             src = [known[x] if x in known else self.registers[x] for x in inputs]
             try:
                 if node.op is Op.LOAD:
-                    memory = node.src[0].src[0]
+                    memory = node.memory
                     value = self._block(memory).take(src[0], memory.size)
                 else:
                     value = _function(node, self.context, on_arrays=True)(*src)

@@ -17,6 +17,7 @@ from collections.abc import Iterable
 
 from uop_ir.dtype import dtypes
 from uop_ir.graph import Graph, version_of
+from uop_ir.hazards import may_fault
 from uop_ir.loops.nest import Nest, RuleError
 from uop_ir.lower.writes import isolate_lost_writes
 from uop_ir.node import UOp
@@ -213,14 +214,3 @@ def _at(memory: UOp, terms: list[UOp]) -> UOp:
     if offset.bounds[1] >= memory.size:
         offset = offset % memory.size
     return memory.at(offset)
-
-
-def may_fault(node: UOp) -> bool:
-    """Whether this one op could fault, for all that intervals tell."""
-    if node.op in (Op.DIV, Op.MOD):
-        return node.src[1].bounds[0] <= 0 <= node.src[1].bounds[1]
-    if node.op in (Op.SHL, Op.SHR):
-        return node.src[1].bounds[0] < 0 or node.src[1].bounds[1] >= 8 * node.dtype.itemsize
-    if node.op is Op.CAST:
-        return node.dtype.is_int and node.src[0].dtype.is_float
-    return node.op is Op.GUARD

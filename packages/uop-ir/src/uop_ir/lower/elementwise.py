@@ -23,7 +23,7 @@ def lower_elementwise(roots: Sequence[UOp], ops: Collection[str], context: Conte
             return None
         if node.op in EXTRA_ALU_OPS:
             return alu.rule.apply(node, context)
-        from uop_ir import expand_math  # Most plans need no expander.
+        from uop_ir.expander import expand_math  # Most plans need no expander.
 
         return expand_math(node, context)
 

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from uop_ir.dtype import dtypes
 from uop_ir.graph import Graph
+from uop_ir.hazards import Offset, is_in_range, may_fault, offsets_of
 from uop_ir.node import UOp
 from uop_ir.ops import Hazard, Op
 from uop_ir.plan import Kernel
@@ -106,38 +107,49 @@ def _within(x: UOp, last: int, require: Require, hazard: Hazard) -> UOp:
     if last < 0:
         require(UOp.const(False, dtypes.bool, x.shape), hazard)
         return x.like(0)
-    if low >= 0 and high <= last:
-        return x
     clamped = x.maximum(0) if low < 0 else x
     clamped = clamped.apply(Op.MIN, last) if high > last else clamped
     require(clamped.apply(Op.CMPEQ, x), hazard)
     return clamped
 
 
-def _index_into(size: int, index: UOp, require: Require) -> UOp:
-    hazard = Hazard("index", f"an index is out of range for an axis of size {size}")
-    return _within(index, size - 1, require, hazard)
+def _clamp_offsets(node: UOp, require: Require) -> UOp:
+    src = list(node.src)
+    for offset in offsets_of(node):
+        if not is_in_range(node, offset):
+            hazard = _out_of_range(node, offset)
+            src[offset.position] = _within(src[offset.position], offset.last, require, hazard)
+    return node.with_src(tuple(src))
+
+
+def _out_of_range(node: UOp, offset: Offset) -> Hazard:
+    _, size, width = offset
+    if node.op in (Op.SHL, Op.SHR):
+        return Hazard("value", f"{node.op} of {node.dtype} by an amount outside 0..{offset.last}")
+    if node.op in (Op.SHRINK, Op.UPDATE):
+        return Hazard("index", f"a window of size {width} leaves an axis of size {size}")
+    return Hazard("index", f"an index is out of range for an axis of size {size}")
+
+
+def _look_up(node: UOp, require: Require) -> UOp:
+    """An empty array has no element to clamp an index to, so zeros stand in."""
+    safe = _clamp_offsets(node, require)
+    return safe if node.src[0].size else node.like(0)
 
 
 def _divide(node: UOp, require: Require) -> UOp | None:
-    a, b = node.src
-    if b.bounds[0] > 0 or b.bounds[1] < 0:
+    if not may_fault(node):
         return None
+    a, b = node.src
     nonzero = b.cast(dtypes.bool)
     require(nonzero, Hazard("division", f"{node.op} by zero"))
     return node.with_src((a, nonzero.where(b, 1)))
 
 
-def _shift(node: UOp, require: Require) -> UOp:
-    last = node.dtype.itemsize * 8 - 1
-    hazard = Hazard("value", f"{node.op} of {node.dtype} by an amount outside 0..{last}")
-    return node.with_src((node.src[0], _within(node.src[1], last, require, hazard)))
-
-
 def _cast(node: UOp, require: Require) -> UOp | None:
-    (x,) = node.src
-    if not (x.dtype.is_float and node.dtype.is_int):
+    if not may_fault(node):
         return None
+    (x,) = node.src
     hazard = Hazard("value", f"cast of NaN, or of a value out of range, to {node.dtype}")
     x = x.cast(dtypes.f32) if x.dtype.is_storage else x
     low, high = node.dtype.limits
@@ -146,31 +158,6 @@ def _cast(node: UOp, require: Require) -> UOp | None:
     fits = above.apply(Op.AND, x.lt(high + 1))
     require(fits, hazard)
     return fits.where(x, 0).cast(node.dtype)
-
-
-def _index(node: UOp, require: Require) -> UOp:
-    x, *indices = node.src
-    safe = [_index_into(n, i, require) for n, i in zip(x.shape, indices, strict=False)]
-    return node.with_src((x, *safe)) if x.size else node.like(0)
-
-
-def _rows(node: UOp, require: Require) -> UOp:
-    x, indices, *rows = node.src
-    safe = _index_into(x.shape[0], indices, require)
-    return node.with_src((x, safe, *rows)) if x.size else node.like(0)
-
-
-def _window(node: UOp, require: Require) -> UOp:
-    """SHRINK and UPDATE: the window must fit, at every offset."""
-    first = 2 if node.op is Op.UPDATE else 1
-    whole, window = node.src[0].shape, (node.src[1] if first == 2 else node).shape
-    offsets = []
-    for offset, n, k in zip(node.src[first:], whole or (1,), window or (1,), strict=False):
-        if offset.bounds[0] < 0 or offset.bounds[1] > n - k:
-            hazard = Hazard("index", f"a window of size {k} leaves an axis of size {n}")
-            offset = _within(offset, n - k, require, hazard)
-        offsets.append(offset)
-    return node.with_src((*node.src[:first], *offsets))
 
 
 def _guard(node: UOp, require: Require) -> UOp:
@@ -197,11 +184,9 @@ def _param(node: UOp, require: Require) -> UOp:
 
 _RULES: dict[Op, Callable[[UOp, Require], UOp | None]] = {
     **dict.fromkeys((Op.DIV, Op.MOD), _divide),
-    **dict.fromkeys((Op.SHL, Op.SHR), _shift),
-    **dict.fromkeys((Op.GATHER, Op.SCATTER_ADD), _rows),
-    **dict.fromkeys((Op.SHRINK, Op.UPDATE), _window),
+    **dict.fromkeys((Op.SHL, Op.SHR, Op.SHRINK, Op.UPDATE), _clamp_offsets),
+    **dict.fromkeys((Op.INDEX, Op.GATHER, Op.SCATTER_ADD), _look_up),
     Op.CAST: _cast,
-    Op.INDEX: _index,
     Op.GUARD: _guard,
     Op.ASSERT: _assert,
     Op.PARAM: _param,

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from uop_ir.dtype import dtypes
 from uop_ir.graph import Graph
-from uop_ir.lower.builder import Builder, offset
+from uop_ir.lower.kernel_writer import KernelWriter, offset
 from uop_ir.node import UOp
 from uop_ir.ops import Op
 from uop_ir.rewrite import splat
@@ -31,13 +31,15 @@ def lower_structural(graph: Graph, ops: Collection[Op], context: Context) -> Gra
     numbers = itertools.count(max(taken, default=-1) + 1)
 
     def lower(node: UOp) -> UOp | None:
-        return _RULES[node.op](Builder(node, context, numbers), node) if node.op in ops else None
+        if node.op not in ops:
+            return None
+        return _RULES[node.op](KernelWriter(node, context, numbers), node)
 
     return graph.with_roots(transform(graph.roots, lower))
 
 
 def _copy(
-    k: Builder,
+    k: KernelWriter,
     shape: Sequence[int],
     value: Callable[[list[UOp]], UOp],
     place: Callable[[list[UOp]], UOp] | None = None,
@@ -54,12 +56,12 @@ def _copy(
     )
 
 
-def _element(k: Builder, x: UOp, at: UOp) -> UOp:
+def _element(k: KernelWriter, x: UOp, at: UOp) -> UOp:
     value = splat(x)
     return k.read(x).at(at).load() if value is None else UOp.const(value, x.dtype)
 
 
-def _start_from(k: Builder, x: UOp) -> list[UOp]:
+def _start_from(k: KernelWriter, x: UOp) -> list[UOp]:
     """`out = x`. The alloc is zeros already, which is what a gradient is scattered into."""
     if splat(x) == 0 and math.copysign(1, splat(x)) > 0:
         return []
@@ -68,17 +70,17 @@ def _start_from(k: Builder, x: UOp) -> list[UOp]:
     return _copy(k, shape, lambda at: _element(k, x, offset(at, shape)))
 
 
-def _pieces(k: Builder, width: int, work: int) -> int:
+def _pieces(k: KernelWriter, width: int, work: int) -> int:
     """Into how many equal pieces to cut a row, to give each thread some."""
     fitting = (n for n in (16, 8, 4, 2) if width % n == 0 and width // n >= MIN_PIECE)
     return next(fitting, 1) if k.threads(work) else 1
 
 
-def _iota(k: Builder, node: UOp) -> UOp:
+def _iota(k: KernelWriter, node: UOp) -> UOp:
     return k.finish(*_copy(k, node.shape, lambda at: at[0].cast(node.dtype)))
 
 
-def _flip(k: Builder, node: UOp) -> UOp:
+def _flip(k: KernelWriter, node: UOp) -> UOp:
     def value(at: list[UOp]) -> UOp:
         mirror = [-i + (node.shape[a] - 1) if a in node.arg else i for a, i in enumerate(at)]
         return _element(k, node.src[0], offset(mirror, node.shape))
@@ -86,7 +88,7 @@ def _flip(k: Builder, node: UOp) -> UOp:
     return k.finish(*_copy(k, node.shape, value))
 
 
-def _paste(k: Builder, patch: UOp, corner: Sequence[UOp | int]) -> list[UOp]:
+def _paste(k: KernelWriter, patch: UOp, corner: Sequence[UOp | int]) -> list[UOp]:
     """Write `patch` into the result, with its first element at `corner`."""
     return _copy(
         k,
@@ -96,7 +98,7 @@ def _paste(k: Builder, patch: UOp, corner: Sequence[UOp | int]) -> list[UOp]:
     )
 
 
-def _cat(k: Builder, node: UOp) -> UOp:
+def _cat(k: KernelWriter, node: UOp) -> UOp:
     body, corner = [], [0] * len(node.shape)
     for x in node.src:
         body += _paste(k, x, corner)
@@ -104,7 +106,7 @@ def _cat(k: Builder, node: UOp) -> UOp:
     return k.finish(*body)
 
 
-def _update(k: Builder, node: UOp) -> UOp:
+def _update(k: KernelWriter, node: UOp) -> UOp:
     x, patch, *offsets = node.src
     corner = [_element(k, o, offset([], [])).cast(dtypes.i64) for o in offsets]
     return k.finish(*_start_from(k, x), *_paste(k, patch, corner))
@@ -117,12 +119,12 @@ def _tap(node: UOp, at: Sequence[UOp], whole: Sequence[int]) -> UOp:
     return offset([*at[: -2 * count], *(p * s + t * d for p, s, t, d in axes)], whole)
 
 
-def _window(k: Builder, node: UOp) -> UOp:
+def _window(k: KernelWriter, node: UOp) -> UOp:
     (x,) = node.src
     return k.finish(*_copy(k, node.shape, lambda at: _element(k, x, _tap(node, at, x.shape))))
 
 
-def _fold(k: Builder, node: UOp) -> UOp:
+def _fold(k: KernelWriter, node: UOp) -> UOp:
     (windows,), count = node.src, len(node.arg.size)
     batch, positions = windows.shape[: -2 * count], windows.shape[-2 * count : -count]
 
@@ -138,7 +140,7 @@ def _fold(k: Builder, node: UOp) -> UOp:
     return k.finish(*k.nest(batch, image, windows.size))
 
 
-def _gather(k: Builder, node: UOp) -> UOp:
+def _gather(k: KernelWriter, node: UOp) -> UOp:
     x, indices = node.src
     width = math.prod(x.shape[1:])
 
@@ -149,7 +151,7 @@ def _gather(k: Builder, node: UOp) -> UOp:
     return k.finish(*_copy(k, (indices.size, width), value))
 
 
-def _scatter_add(k: Builder, node: UOp) -> UOp:
+def _scatter_add(k: KernelWriter, node: UOp) -> UOp:
     """Rows may collide, so each thread takes some of the columns, and every row in order."""
     x, indices, rows = node.src
     width = math.prod(x.shape[1:])
@@ -168,7 +170,7 @@ def _scatter_add(k: Builder, node: UOp) -> UOp:
     return k.finish(*_start_from(k, x), *k.nest([pieces], lambda at: each_row(at[0]), rows.size))
 
 
-def _scan(k: Builder, node: UOp) -> UOp:
+def _scan(k: KernelWriter, node: UOp) -> UOp:
     """A scan of a permuted value runs where that value lies, and is permuted afterwards."""
     x, order = node.src[0], tuple(range(len(node.shape)))
     if x.op is Op.PERMUTE:
@@ -195,7 +197,7 @@ def _scan(k: Builder, node: UOp) -> UOp:
     return k.finish(*k.nest((outer, pieces), lines, x.size), shape=x.shape).permute(order)
 
 
-def _argsort(k: Builder, node: UOp) -> UOp:
+def _argsort(k: KernelWriter, node: UOp) -> UOp:
     """Merge sort, bottom up. Each pass merges runs from one half of `order` into the other."""
     (x,), n = node.src, node.shape[-1]
     passes = (n - 1).bit_length()
@@ -241,7 +243,7 @@ def _sorts_before(a: UOp, b: UOp) -> UOp:
     return b.apply(Op.CMPEQ, b).where(a.lt(b), a.apply(Op.CMPEQ, a))
 
 
-_RULES: dict[Op, Callable[[Builder, UOp], UOp]] = {
+_RULES: dict[Op, Callable[[KernelWriter, UOp], UOp]] = {
     Op.IOTA: _iota,
     Op.FLIP: _flip,
     Op.CAT: _cat,

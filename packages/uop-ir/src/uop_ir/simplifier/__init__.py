@@ -10,13 +10,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from uop_ir.lower.calls import inline_within
+from uop_ir.inlining import Inliner, OverBudgetError
 from uop_ir.node import UOp
 from uop_ir.ops import Op
 from uop_ir.rewrite import COMMUTATIVE_OPS, Rules, pattern, record_rewrites, report, rewrite
 from uop_ir.simplifier import algebra, constants, indices, logic, shapes
 from uop_ir.stages import Context
-from uop_ir.walk import substitute, toposort
+from uop_ir.walk import toposort
 
 __all__ = ["simplifier"]
 
@@ -42,8 +42,7 @@ def inline_small_call(node: UOp) -> UOp | None:
         nodes += [x for x in dict.fromkeys(u.src) if x not in nodes]
         if len(nodes) > SMALL_BODY:
             return None
-    params = {UOp.param(k, x.dtype, x.shape): x for k, x in enumerate(arguments)}
-    return substitute([body], params)[0]
+    return Inliner().inline(body, tuple(arguments))
 
 
 def simplifier(roots: Sequence[UOp], context: Context, /) -> list[UOp]:
@@ -55,7 +54,7 @@ def simplifier(roots: Sequence[UOp], context: Context, /) -> list[UOp]:
         budget = INLINING_BUDGET * len(nodes) + 1000
         trials = [
             lambda graph: _apply(CALL_RULES, graph, context),
-            lambda graph: _apply(INDEX_RULES, inline_within(graph, budget) or graph, context),
+            lambda graph: _apply(INDEX_RULES, _inline_within(graph, budget), context),
         ]
     elif any(indices.is_index_arithmetic(u) for u in nodes):
         trials = [lambda graph: _apply(INDEX_RULES, graph, context)]
@@ -65,6 +64,14 @@ def simplifier(roots: Sequence[UOp], context: Context, /) -> list[UOp]:
 def size(roots: Sequence[UOp]) -> int:
     """The number of nodes, call bodies included, other than constants and params."""
     return sum(u.op not in (Op.CONST, Op.PARAM) for u in toposort(roots, lambda u: u.src))
+
+
+def _inline_within(roots: list[UOp], budget: int) -> list[UOp]:
+    """`roots` with no calls, or as they are if that takes more than `budget` nodes."""
+    try:
+        return list(map(Inliner(budget).inline, roots))
+    except OverBudgetError:
+        return roots
 
 
 def _smallest(roots: list[UOp], trials: Sequence[Callable[[list[UOp]], list[UOp]]]) -> list[UOp]:

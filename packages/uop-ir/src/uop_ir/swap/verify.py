@@ -170,7 +170,7 @@ def _verify_body(
                 _verify_access(node)
         elif op is Op.LOAD or op is Op.STORE:
             _require(node.src[0].op is Op.SHRINK, "memory is reached through a SHRINK", node)
-            (read if op is Op.LOAD else written).add(node.src[0].src[0])
+            (read if op is Op.LOAD else written).add(node.memory)
         elif op is Op.CHECK:
             known = isinstance(node.arg, int) and node.arg >= 0
             known = known and (codes is None or node.arg < codes)

@@ -10,7 +10,6 @@ from typing import Any, get_args, get_type_hints
 
 from numpy.typing import NDArray
 
-import uop_ir
 from uop_ir.dtype import DType, dtypes
 from uop_ir.errors import InvalidGraphError
 from uop_ir.node import UOp
@@ -72,7 +71,10 @@ class Builder:
 
     def node(self, s: Statement, form: Form, src: tuple[UOp, ...]) -> UOp:
         if form.op is None:
-            return uop_ir.expand(s.op, src, uop_ir.settings().context("exact"))
+            from uop_ir.expander import expand  # A file with no sugar is parsed without these.
+            from uop_ir.swap.config import settings
+
+            return expand(s.op, src, settings().context("exact"))
         dtype = self._dtype(s) if "dtype" in s.attributes else None
         shape = self._shape(s) if "shape" in s.attributes else None
         if form.op is Op.CONST:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import uop_ir
 from uop_ir.errors import InvalidGraphError
 from uop_ir.node import UOp
 from uop_ir.ops import Op
@@ -18,7 +17,9 @@ from uop_ir.walk import operands, substitute, toposort
 
 def gradient(y: UOp, x: UOp, age: Mapping[UOp, int]) -> UOp:
     """dy/dx. `age` numbers the nodes so that each comes after its operands."""
-    from uop_ir.autodiff import check_gradient  # most programs do without it
+    from uop_ir.autodiff import check_gradient  # Most programs do without these.
+    from uop_ir.swap.config import settings
+    from uop_ir.swap.gradients import gradients
 
     for node in (y, x):
         if node.is_memory:
@@ -41,7 +42,7 @@ def gradient(y: UOp, x: UOp, age: Mapping[UOp, int]) -> UOp:
     params = {u: UOp.param(-1 - k, u.dtype, u.shape) for k, u in enumerate(dict.fromkeys(beside))}
     [shown] = substitute([y], params)
     check_gradient(shown, params[x])
-    [found] = uop_ir.gradients(shown, [params[x]], uop_ir.settings().context("exact"))
+    [found] = gradients(shown, [params[x]], settings().context("exact"))
     return substitute([found], {param: u for u, param in params.items()})[0]
 
 

@@ -9,14 +9,11 @@ held in 32 bits. f16 and bf16 are held as their bits. Helpers are called by name
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from uop_ir import MATH_OPS, DType, Op, UOp, dtypes, may_wrap
-from uop_ir.interval import quotient
+from uop_ir import MATH_OPS, DType, Op, UOp, dtypes, fold_op, may_wrap
 from uop_render_c.codegen.code import (
     ATOM,
     LOOSE,
@@ -55,21 +52,8 @@ _LOGIC = {
     Op.XOR: _DIFFERS,
     Op.CMPEQ: _OPERATORS[Op.CMPEQ],
 }
-# Unrolling makes constants of many indices.
-_FOLDS: dict[Op, Callable[[Any, Any], Any]] = {
-    Op.ADD: operator.add,
-    Op.MUL: operator.mul,
-    Op.MAX: max,
-    Op.MIN: min,
-    Op.DIV: lambda a, b: quotient(a, b) if b else 0,
-    Op.MOD: lambda a, b: a - b * quotient(a, b) if b else 0,
-    Op.CMPLT: operator.lt,
-    Op.CMPEQ: operator.eq,
-    Op.XOR: operator.xor,
-    Op.AND: operator.and_,
-    Op.OR: operator.or_,
-}
-_NARROWABLE = frozenset((*_FOLDS, Op.WHERE, Op.CAST))
+# These give the same on i32 as on i64, if their operands and their result all fit.
+_NARROWABLE = {*_OPERATORS, Op.MAX, Op.MIN, Op.WHERE, Op.CAST} - {Op.FDIV, Op.SHL, Op.SHR}
 
 
 def element_of(dtype: DType) -> str:
@@ -218,9 +202,9 @@ class Arithmetic:
             return None
         if node.bounds[0] == node.bounds[1]:
             return self.constant(node.bounds[0], node.dtype)
-        if a.const is not None and b.const is not None and (op in _FOLDS or op is Op.CAST):
-            value = a.const if op is Op.CAST else _FOLDS[op](a.const, b.const)
-            return self.constant(node.dtype.convert(value), node.dtype)
+        if a.const is not None and b.const is not None:  # Unrolling makes many indices constant.
+            # What faults has been checked for, or is trusted not to run, so any value will do.
+            return self.constant(fold_op(node, [x.const for x in args]) or 0, node.dtype)
         if a is b and op in (Op.CMPLT, Op.CMPEQ, Op.XOR):
             return self.constant(int(op is Op.CMPEQ), node.dtype)
         if op in (Op.ADD, Op.MUL):

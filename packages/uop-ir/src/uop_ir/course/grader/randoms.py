@@ -16,31 +16,36 @@ from uop_ir.course.grader.shrinking import is_valid
 from uop_ir.dtype import DType, dtypes
 from uop_ir.errors import InvalidGraphError
 from uop_ir.fuzz import Feature, generate, values
-from uop_ir.fuzz.builder import Builder
+from uop_ir.fuzz.builder import RandomValues
 from uop_ir.node import UOp
 from uop_ir.ops import Op
 from uop_ir.text.printer import format_uir
 from uop_ir.typecheck import Shape
 from uop_ir.walk import toposort
 
-Step = Callable[[Builder], UOp]
+Growth = Callable[[RandomValues], UOp]
 Maker = Callable[[int], Listing]
 
-ELEMENTWISE: list[Step] = [*[values.arithmetic] * 3, values.choice, values.float_op, values.marker]
-INTEGERS: list[Step] = [values.integer_op, values.conversion]
-MOVEMENT: list[Step] = [values.permute, values.reshape, values.shrink, values.expand]
-STACKING: list[Step] = [values.stack, values.index]
-PADDING: list[Step] = [values.pad] * 2
-REDUCTIONS: list[Step] = [*[values.reduce] * 3, values.normalise, values.contraction]
-MATH: list[Step] = [values.math_op] * 2
+ELEMENTWISE: list[Growth] = [
+    *[values.arithmetic] * 3,
+    values.choice,
+    values.float_op,
+    values.marker,
+]
+INTEGERS: list[Growth] = [values.integer_op, values.conversion]
+MOVEMENT: list[Growth] = [values.permute, values.reshape, values.shrink, values.expand]
+STACKING: list[Growth] = [values.stack, values.index]
+PADDING: list[Growth] = [values.pad] * 2
+REDUCTIONS: list[Growth] = [*[values.reduce] * 3, values.normalise, values.contraction]
+MATH: list[Growth] = [values.math_op] * 2
 
 
-def add_or_mul(b: Builder) -> UOp:
+def add_or_mul(b: RandomValues) -> UOp:
     x = b.pick(b.floats)
     return x.apply(b.choose((Op.ADD, Op.MUL)), b.operand(x.dtype, x.shape))
 
 
-class _Values(Builder):
+class _Values(RandomValues):
     """Its inputs are arrays. Given `only`, every value has that shape, and none is moved."""
 
     def __init__(self, seed: int, features: Feature, only: Shape | None) -> None:
@@ -53,14 +58,14 @@ class _Values(Builder):
     def fresh(self, dtype: DType, shape: Shape) -> UOp:
         return UOp.array(self.contents(dtype, math.prod(shape)).reshape(shape))
 
-    def grow(self, steps: Sequence[Step], count: int) -> None:
+    def grow(self, steps: Sequence[Growth], count: int) -> None:
         while len(self.values) < count:
             value = self.choose(steps)(self)
             if value.size <= 4 * self.most and len(value.shape) <= 5:
                 self.values.append(value)
 
 
-def expression(steps: Sequence[Step], only: Shape | None = None) -> Maker:
+def expression(steps: Sequence[Growth], only: Shape | None = None) -> Maker:
     """Programs that compute a few values from arrays, special numbers among them."""
 
     def make(seed: int) -> Listing:
@@ -73,7 +78,7 @@ def expression(steps: Sequence[Step], only: Shape | None = None) -> Maker:
     return make
 
 
-def gradient(steps: Sequence[Step], only: Shape | None = None, wanted: int = 1) -> Maker:
+def gradient(steps: Sequence[Growth], only: Shape | None = None, wanted: int = 1) -> Maker:
     """Programs that differentiate a weighted sum of a value, by `wanted` of the values under it."""
 
     def attempt(seed: int) -> Listing | None:

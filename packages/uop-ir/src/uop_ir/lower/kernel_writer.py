@@ -1,6 +1,6 @@
 """A few conveniences for writing a KERNEL node by hand: buffers, loops, and its result.
 
-k = Builder(node, context, numbers)
+k = KernelWriter(node, context, numbers)
 x, i = k.read(value), k.loop(8)
 k.finish(i.end(k.out.at(i).store(x.at(i).load())))
 """
@@ -30,7 +30,7 @@ def offset(indices: Sequence[UOp | int], shape: Sequence[int]) -> UOp:
     return total.node()
 
 
-class Builder:
+class KernelWriter:
     """The kernel that computes `node` into `out`, a fresh alloc that starts as zeros."""
 
     def __init__(self, node: UOp, context: Context, numbers: Iterator[int]) -> None:
