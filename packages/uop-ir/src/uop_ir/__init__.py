@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from uop_ir.driver.compiled import Compiled, KernelTime
     from uop_ir.driver.pipeline import compile as compile
     from uop_ir.driver.pipeline import make_plan
-    from uop_ir.dtype import DType, dtypes
+    from uop_ir.dtype import DType, Scalar, dtypes
     from uop_ir.errors import FaultError, InvalidGraphError, SettingError, StageError, UopError
     from uop_ir.expander import expand, expand_math
     from uop_ir.folding import fold_op
@@ -84,6 +84,7 @@ __all__ = [
     "Program",
     "Reduce",
     "Rules",
+    "Scalar",
     "SettingError",
     "Settings",
     "StageError",
@@ -131,7 +132,7 @@ _NAMES_BY_MODULE = {
     "course.explainer": "explain",
     "driver.compiled": "Compiled KernelTime",
     "driver.pipeline": "compile make_plan",
-    "dtype": "DType dtypes",
+    "dtype": "DType Scalar dtypes",
     "errors": "FaultError InvalidGraphError SettingError StageError UopError",
     "expander": "expand expand_math",
     "folding": "fold_op",

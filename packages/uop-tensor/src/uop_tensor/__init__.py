@@ -1,8 +1,8 @@
 """Lazy tensors that run as compiled code, with gradients, `jit`, and layers in `uop_tensor.nn`."""
 
 from uop_ir import dtypes
-from uop_tensor.engine.handle import no_grad
 from uop_tensor.engine.jit.function import jit
+from uop_tensor.engine.modes import no_grad
 from uop_tensor.errors import ExportError, GradientError, JitError
 from uop_tensor.exporting import export
 from uop_tensor.graphs import plan

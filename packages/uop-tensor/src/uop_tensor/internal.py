@@ -1,11 +1,10 @@
 """What layers and optimizers use of the engine. It is not public, and may change."""
 
-from collections.abc import Callable
 from typing import Any
 
 from uop_tensor.engine.handle import state
 from uop_tensor.engine.random import random_state, set_random_state
-from uop_tensor.engine.realize import commit, defer
+from uop_tensor.engine.realize import after_step, commit, defer, take_step
 from uop_tensor.engine.record import traced
 from uop_tensor.ops.create import adopt, host_data
 from uop_tensor.protocols import peek
@@ -19,6 +18,7 @@ __all__ = [
     "peek",
     "random_state",
     "set_random_state",
+    "take_step",
     "trace_locals",
     "traced",
     "tracing",
@@ -33,11 +33,3 @@ def tracing() -> bool:
 def trace_locals() -> dict[Any, Any]:
     """A dict that lasts as long as the current trace; outside one, a new dict."""
     return {} if state.trace is None else state.trace.locals
-
-
-def after_step(effect: Callable[[], None]) -> None:
-    """Call `effect` now; or, under `jit`, after each call that succeeds."""
-    if state.trace is None:
-        effect()
-    else:
-        state.trace.effects.append(effect)

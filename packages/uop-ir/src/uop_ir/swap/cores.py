@@ -8,8 +8,10 @@ from functools import cache
 from pathlib import Path
 
 
-def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+def usable_cores(*, affinity: bool = True) -> int:
+    """The cores for this process; without `affinity`, for all that share its machine and quota."""
+    pinned = affinity and hasattr(os, "sched_getaffinity")
+    allowed = len(os.sched_getaffinity(0)) if pinned else os.cpu_count()
     return min(allowed or 1, cgroup_cores() or allowed or 1)
 
 

@@ -15,8 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from uop_ir import UopError
-from uop_ir.swap.cores import cgroup_cores, usable_cores
+from uop_ir import UopError, usable_cores
 from uop_tensor.distributed.watchdog import deadline
 
 MOST_BYTES = 1 << 30  # in one message, since MPI before version 4 counts in 32 bits
@@ -66,8 +65,7 @@ class Link:
         neighbours = host.allgather(mine)
         host.Free()
         share = usable_cores() // sum(bool(mine & theirs) for theirs in neighbours)
-        quota = cgroup_cores()
-        share = min(share, quota // len(neighbours)) if quota else share
+        share = min(share, usable_cores(affinity=False) // len(neighbours))
         self.spin = SPIN_SECONDS if share else 0.0  # with no core of its own, a rank makes way
         return max(share, 1)
 

@@ -1,12 +1,17 @@
 """What makes a tensor lazy. Nothing here knows any particular operation.
 
-value      the record of what was asked for, and its translation to a `UOp` graph
-handle     a tensor's two variables, its value and its gradient, and the state of a thread
-record     applying an operation, traced once for each signature
-backward   gradients of a record
-run        the plan cache, and running a plan
-realize    reading, assigning and stepping, all or nothing
-memory     aligned blocks, recycled
-random     the two generators
-jit/       a whole step, traced once and then replayed
+Each module imports only those above it.
+
+interrupts   changes that Ctrl-C cannot split
+memory       aligned blocks, recycled
+value        the record of what was asked for, and its translation to a `UOp` graph
+cache        bounded caches, and Python numbers that turn out to change
+handle       a tensor's two variables, its value and its gradient, and the state of a thread
+modes        `no_grad`, and the end of a `train` block
+random       the two generators
+run          the plan cache, and running a plan
+realize      reading, assigning and stepping, all or nothing
+record       applying an operation, traced once for each signature
+backward     gradients of a record
+jit/         a whole step, traced once and then replayed
 """

@@ -7,7 +7,6 @@ The gradients repeat parts of the forward pass, which hash-consing shares again 
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -22,7 +21,7 @@ from uop_tensor.engine.handle import (
     value_of,
     wrap,
 )
-from uop_tensor.engine.realize import catch_up, has_failed, realize_soon
+from uop_tensor.engine.realize import begin_step, catch_up, has_failed, realize_soon
 from uop_tensor.engine.record import outputs_of, record
 from uop_tensor.engine.value import Recipe, Value, Walk, params_for
 from uop_tensor.errors import GradientError
@@ -103,8 +102,7 @@ def backward(loss: Tensor, params: Iterable[Tensor] | None, create_graph: bool) 
         # A long accumulation is thus one plan a batch, and not one plan for them all.
         catch_up((), lambda p: p.kind == "soon")
     if not state.symbolic:
-        state.epoch += 1
-        state.loss = weakref.ref(loss._value)
+        begin_step(loss._value)
     for param, grad in found:
         # A failed step never reached its `zero_grad`, and must not fail all those after it.
         if (earlier := grad_of(param)) is not None and not has_failed(value_of(earlier)):

@@ -6,77 +6,19 @@ goes through this module, so that a `jit` trace can stand in between and learn w
 
 from __future__ import annotations
 
-import functools
-import inspect
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, TypeVar, cast
+import weakref
+from collections.abc import Callable, Container, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
+from uop_ir import DType
 from uop_tensor.engine.value import Leaf, Value
 
 if TYPE_CHECKING:
-    from uop_tensor.engine.jit.trace import Trace
-    from uop_tensor.engine.realize import Pending
-    from uop_tensor.tensor import Tensor
+    from typing_extensions import TypeVar
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-
-class _State(threading.local):
-    def __init__(self) -> None:
-        self.training = False
-        self.no_grad = 0  # how many such blocks are open
-        self.trace: Trace | None = None
-        self.symbolic = False  # whether values may rest on placeholders
-        self.pending: list[Pending] = []
-        self.assigned: dict[int, tuple[int, int]] = {}  # a tensor's id -> (epoch, count) pending
-        self.epoch = 0  # the number of calls of `backward`, which tells one step from the next
-        self.loss: Callable[[], Value | None] = lambda: None  # the latest call's, held weakly
-        self.tick = (0, 0)  # plans run, and batches of data made: the signs of a loop's turning
-        self.last_fault = -1  # `tick[0]` when a plan last failed a check
-        self.draws: list[int] = []  # counters taken from the generator since the last run
-
-
-state = _State()
-
-
-class no_grad:  # noqa: N801  (PyTorch's name)
-    """In this block or function, on this thread, results keep no history."""
-
-    def __new__(cls, function: Callable[..., Any] | None = None) -> Any:
-        self = super().__new__(cls)
-        return self if function is None else self(function)  # `@no_grad` needs no brackets
-
-    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        @functools.wraps(function)
-        def call(*args: P.args, **named: P.kwargs) -> R:
-            with self:
-                return function(*args, **named)
-
-        @functools.wraps(function)
-        def generate(*args: Any, **named: Any) -> Any:
-            """A generator runs after its call returns, and takes turns with its caller."""
-            inner: Any = function(*args, **named)
-            resume, message = inner.send, None
-            while True:
-                try:
-                    with self:
-                        item = resume(message)
-                except StopIteration as end:
-                    return end.value
-                try:
-                    resume, message = inner.send, (yield item)
-                except BaseException as error:
-                    resume, message = inner.throw, error
-
-        return generate if inspect.isgeneratorfunction(function) else call
-
-    def __enter__(self) -> None:
-        state.no_grad += 1
-
-    def __exit__(self, *error: object) -> None:
-        state.no_grad -= 1
+    # A caller's own kind of handle, which in practice is `Tensor`.
+    H = TypeVar("H", bound="Handle", default=Any)
 
 
 class Handle:
@@ -84,54 +26,117 @@ class Handle:
 
     __slots__ = ("__weakref__", "_grad", "_value")
     _value: Value
-    _grad: Tensor | None
-    _concrete: ClassVar[Any]  # `Tensor`, whose module imports this one
+    _grad: Any  # another handle, or None
+    _concrete: ClassVar[Any]  # the class to make handles of: `Tensor` puts itself here
 
 
-def wrap(value: Value) -> Tensor:
-    tensor: Tensor = object.__new__(Handle._concrete)
+class Pending(NamedTuple):
+    """An assignment that has not been computed: `target` was `old`, and is now the lazy `new`.
+
+    Its kind says what becomes of it if the step fails. A "state" update, such as a running mean,
+    is taken back. The user's "assign" is taken back only if it cannot be computed. "soon" changed
+    no value, and only asks that one be computed with the next plan.
+    """
+
+    target: weakref.ref[Handle]
+    old: Value
+    new: Value
+    kind: Literal["assign", "state", "soon"]
+    step: int
+
+
+class Tracer(Protocol):
+    """What the engine tells a `jit` trace while there is one. See `jit.trace.Trace`."""
+
+    own: dict[int, Handle]
+    wanted: list[Value]
+    effects: list[Callable[[], None]]
+    exchanges: list[Any]
+    locals: dict[Any, Any]
+
+    def stand_in(self, tensor: H) -> H: ...
+    def grad_of(self, tensor: H) -> H | None: ...
+    def set_grad(self, tensor: Handle, grad: Handle | None) -> None: ...
+    def host_input(self, read: Callable[[], Any], dtype: DType) -> Value: ...
+    def check_gradient_stops(self, reached: Iterable[Value], targets: Container[Value]) -> None: ...
+
+
+class _State(threading.local):
+    def __init__(self) -> None:
+        # Modes.
+        self.training = False
+        self.no_grad: list[object] = []  # an entry for each such block that is open
+        self.trace: Tracer | None = None
+        self.symbolic = False  # whether values may rest on placeholders
+
+        # The step under way. The engine cannot see the user's loop, so it takes each call of
+        # `backward` for a new step.
+        self.step = 0
+        self.loss: Callable[[], Value | None] = lambda: None  # that call's loss, held weakly
+        self.pending: list[Pending] = []
+        self.assigned: dict[int, tuple[int, int]] = {}  # a tensor's id -> its step, and how often
+        self.draws: list[int] = []  # the range of counters that it took from the generator
+        self.effects: list[Callable[[], None]] | None = None  # collected by `take_step`
+
+        # The clock advances at each sign that the loop has turned: a plan ran, or a batch was made.
+        self.clock = 0
+        self.last_run = 0  # the clock just after the latest plan
+        self.last_fault = 0  # the same, for the latest plan that failed a check
+
+
+state = _State()
+
+
+def wrap(value: Value) -> H:  # type: ignore[type-var]
+    tensor: H = object.__new__(Handle._concrete)
     tensor._value, tensor._grad = value, None
     if (trace := state.trace) is not None:
         trace.own[id(tensor)] = tensor
     return tensor
 
 
-def stand_in(tensor: Tensor) -> Tensor:
+def stand_in(tensor: H) -> H:
     """The tensor whose variables to use: during a trace, a copy of one from outside."""
     trace = state.trace
     return tensor if trace is None else trace.stand_in(tensor)
 
 
-def value_of(tensor: Tensor) -> Value:
+def value_of(tensor: Handle) -> Value:
     trace = state.trace
     return (tensor if trace is None else trace.stand_in(tensor))._value
 
 
-def grad_of(tensor: Tensor) -> Tensor | None:
+def grad_of(tensor: H) -> H | None:
     trace = state.trace
     return tensor._grad if trace is None else trace.grad_of(tensor)
 
 
-def set_grad(tensor: Tensor, grad: Tensor | None) -> None:
+def set_grad(tensor: Handle, grad: Handle | None) -> None:
     if (trace := state.trace) is None:
         tensor._grad = grad
     else:
         trace.set_grad(tensor, grad)
 
 
-def rebind(tensor: Tensor, value: Value, parameter: bool | None = None) -> Value:
+def rebind(tensor: Handle, value: Value, parameter: bool | None = None) -> Value:
     """Point `tensor` at a copy of `value` with no history. By default a parameter stays one."""
-    holder = stand_in(tensor)
-    old, new = holder._value.leaf, value.alias()
+    return point(stand_in(tensor), value.alias(), parameter)
+
+
+def point(tensor: Handle, new: Value, parameter: bool | None = None) -> Value:
+    """Give `tensor` a value that no other tensor has, and retire its old one."""
+    old = tensor._value.leaf
     if parameter or (parameter is None and old is not None):
-        new.leaf, new.tracked = Leaf(holder), True
-    holder._value = new
+        new.leaf, new.tracked = Leaf(tensor), True
+    tensor._value = new
     if old is not None:
-        old.retire()
+        old.retired = True  # no call lies between the two stores, so Ctrl-C cannot either
+        if old.readers:
+            old.release_readers()
     return new
 
 
-def expect_tensor(thing: object, role: str) -> Tensor:
+def expect_tensor(thing: H, role: str) -> H:
     if not isinstance(thing, Handle):
         raise TypeError(f"{role} must be a Tensor, not {type(thing).__name__}")
-    return cast("Tensor", thing)
+    return thing

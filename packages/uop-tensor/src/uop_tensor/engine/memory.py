@@ -7,48 +7,52 @@ for the next request of their size.
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from uop_ir import DType, UOp
-from uop_ir.dtype import Scalar
+from uop_ir import DType, Scalar, UOp
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 SMALLEST_POOLED = 16 << 10  # below this many bytes, the C allocator recycles well enough
 LARGEST_POOLED = 512 << 20
 IDLE_ALLOWANCE = 16 << 20  # past this many idle bytes, a new block displaces idle ones
 
-# Appending to a list and popping from it are atomic, so threads and finalizers need no lock.
-_idle: dict[tuple[DType, int], list[NDArray[Any]]] = {}
+
+class _Ticket(weakref.ref["Block"]):
+    """A pooled block's claim to its array. When the block dies, Python puts this in the pool.
+
+    That callback is `list.append`. Unlike a `__del__`, it cannot swallow a Ctrl-C.
+    """
+
+    __slots__ = ("array",)
+    array: NDArray[Any]
+
+
+# Appending to a list and popping from it are atomic, so threads need no lock.
+_idle: dict[tuple[DType, int], list[_Ticket]] = {}
 
 
 class Block:
     """A flat array that nobody changes once it is filled."""
 
-    __slots__ = ("array", "home", "node")
+    __slots__ = ("__weakref__", "array", "node", "ticket")
 
-    def __init__(self, array: NDArray[Any], home: list[NDArray[Any]] | None = None) -> None:
-        self.array, self.home = array, home
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.array = array
+        self.ticket: _Ticket | None = None
         self.node: UOp | None = None
 
     def as_node(self, shape: tuple[int, ...]) -> UOp:
         """This data as a leaf of a graph. That may outlive the block, so it is never recycled."""
         if self.node is None:
-            self.home = None
+            self.ticket = None
             view = self.array.reshape(shape)
             view.flags.writeable = False
             self.node = UOp.array(view)
         return self.node
-
-
-class _PooledBlock(Block):
-    __slots__ = ()
-
-    def __del__(self) -> None:
-        if self.home is not None:
-            self.home.append(self.array)
 
 
 def allocate(dtype: DType, size: int) -> Block:
@@ -56,20 +60,27 @@ def allocate(dtype: DType, size: int) -> Block:
     nbytes = size * dtype.itemsize
     if nbytes < SMALLEST_POOLED:
         return Block(np.empty(size, dtype.numpy))
-    if home := _idle.get((dtype, size)):
-        try:
-            return _PooledBlock(home.pop(), home)
-        except IndexError:  # another thread took it
-            pass
+    if nbytes > LARGEST_POOLED:
+        return Block(_aligned(dtype, size))
+    try:
+        home = _idle[dtype, size]
+        block = Block(home.pop().array)
+    except LookupError:
+        block = Block(_aligned(dtype, size))
+        home = _idle.setdefault((dtype, size), [])
+    ticket = _Ticket(block, home.append)  # type: ignore[arg-type]
+    ticket.array, block.ticket = block.array, ticket
+    return block
+
+
+def _aligned(dtype: DType, size: int) -> NDArray[Any]:
+    nbytes = size * dtype.itemsize
     _release(nbytes)
     if nbytes >= 1 << 62:
         raise MemoryError(f"cannot allocate {size} elements of {dtype}")
     raw = np.empty(nbytes + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
-    array = raw[start : start + nbytes].view(dtype.numpy)
-    if nbytes > LARGEST_POOLED:
-        return Block(array)
-    return _PooledBlock(array, _idle.setdefault((dtype, size), []))
+    return raw[start : start + nbytes].view(dtype.numpy)
 
 
 def scalar_block(number: Scalar, dtype: DType) -> Block:

@@ -59,11 +59,11 @@ def set_host(generator: np.random.Generator) -> None:
 
 def next_key() -> list[int]:
     """Two well-mixed signed 32-bit words, from the next value of the counter."""
+    draws = state.draws
     with _shared.lock:
         counter = _shared.counter
         _shared.counter += 1
-    draws = state.draws
-    draws[:] = (draws[0] if draws and draws[1] == counter else counter), counter + 1
+        draws[:] = (draws[0] if draws and draws[1] == counter else counter), counter + 1
     key = _mix(_mix(_shared.seed) + counter)
     return [(key >> 32) - 2**31, key % 2**32 - 2**31]
 

@@ -1,191 +1,263 @@
 """Reading, assigning and stepping, each all or nothing.
 
 An assignment takes effect at once, but its value is computed with the thread's next plan. So state
-that nobody reads, such as running statistics, shares the step's work and never piles up. If that
-plan fails, the updates that belong to the step are taken back.
+that nobody reads, such as running statistics, shares the step's work and never piles up.
+
+    model(x)            batch norm assigns its running mean       pending, and lazy
+    loss.backward()     a new step begins
+    opt.step()          one plan: the updates, all that is pending, and the loss
+
+A plan writes into fresh memory, and tensors are pointed at that only once it has succeeded. If it
+fails or is interrupted, what was pending for the step is taken back.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 from numpy.typing import NDArray
 
 from uop_tensor.engine import random
-from uop_tensor.engine.handle import expect_tensor, rebind, state, value_of
+from uop_tensor.engine.handle import Handle, Pending, expect_tensor, point, rebind, state, value_of
+from uop_tensor.engine.interrupts import finish
+from uop_tensor.engine.modes import no_grad
 from uop_tensor.engine.run import compute
 from uop_tensor.engine.value import Value
 
-if TYPE_CHECKING:
-    from uop_tensor.tensor import Tensor
-
 R = TypeVar("R")
+Effect = Callable[[], None]
 
 MOST_ASSIGNS = 4  # to one tensor in one step, before they are computed without being asked for
 MOST_PENDING = 4096
 _FAULTS = (IndexError, ZeroDivisionError, ValueError)
 
 
-class Pending(NamedTuple):
-    """`target` was `old`, and is now the lazy `new`.
-
-    After a failure, a "state" update is always taken back, an "assign" only if it cannot be
-    computed. One of kind "soon" changed no value, and is left to raise when it is read.
-    """
-
-    target: weakref.ref[Tensor]
-    old: Value
-    new: Value
-    kind: Literal["assign", "state", "soon"]
-    epoch: int
+def begin_step(loss: Value) -> None:
+    """`backward` was called on `loss`."""
+    state.step += 1
+    state.loss = weakref.ref(loss)
 
 
-def realize(values: Sequence[Value], updates: Sequence[tuple[Tensor, Value]] = ()) -> None:
-    """Compute `values`, the `updates` and all that is pending as one plan; then assign."""
-    _run([*[new for _, new in updates], *values], state.pending, updates)
-    if state.pending:
-        state.pending, state.assigned = [], {}
+def end_step() -> None:
+    """A plan has succeeded, so nothing that came before it can be taken back."""
     state.draws.clear()
-    state.tick = state.tick[0] + 1, state.tick[1]
+    state.last_run = state.clock = state.clock + 1
 
 
-def catch_up(values: Sequence[Value], due: Callable[[Pending], bool]) -> None:
-    """Compute what has waited too long. The step under way can still be taken back."""
+def realize(
+    values: Sequence[Value],
+    updates: Sequence[tuple[Handle, Value]] = (),
+    effects: Sequence[Effect] = (),
+) -> None:
+    """Compute `values`, the `updates` and all that is pending as one plan; then assign."""
+
+    def publish() -> None:
+        for target, new in updates:
+            rebind(target, new)
+        state.pending, state.assigned = [], {}
+        end_step()
+        # Last, since what history is worth keeping depends on which parameters have moved on.
+        for root in roots:
+            root.trim_history()
+
+    try:
+        roots = _roots([*[new for _, new in updates], *values], state.pending, bool(updates))
+        _fill(roots)
+        finish([publish, *effects])
+    except BaseException as error:
+        take_back(error)  # which finds nothing to do if `publish` has run
+        raise
+
+
+def catch_up(values: Sequence[Value], due: Callable[[Pending], bool] = lambda _: False) -> None:
+    """Compute `values` and the pending updates that are `due`, without ending the step."""
     chosen = [p for p in state.pending if due(p)]
-    _run(list(values), chosen, ())
+    try:
+        roots = _roots(list(values), chosen, stepping=False)
+        _fill(roots)
+    except BaseException as error:
+        take_back(error)
+        raise
+    for root in roots:
+        root.trim_history()
     state.pending = [p for p in state.pending if not due(p)]
     for p in chosen:
         state.assigned.pop(id(p.target()), None)
 
 
-def _run(
-    wanted: list[Value], pending: list[Pending], updates: Sequence[tuple[Tensor, Value]]
-) -> None:
-    wanted += [p.new for p in pending if (t := p.target()) is not None and t._value is p.new]
+def _roots(wanted: list[Value], pending: list[Pending], stepping: bool) -> list[Value]:
+    """What a plan must compute for `wanted` and `pending`."""
+    if pending:
+        wanted += [p.new for p in pending if (t := p.target()) is not None and t._value is p.new]
+        # A step may also be written by hand, as `p.assign(p - lr * p.grad)`.
+        stepping = stepping or any(p.kind == "assign" and p.step == state.step for p in pending)
     roots = list({x: None for x in wanted if x.block is None})
-    if roots and (updates or any(p.kind == "assign" and p.epoch == state.epoch for p in pending)):
+    if roots and stepping:
         # The loss comes almost free with the step. Left lazy, it would hold the old weights.
         loss, state.loss = state.loss(), lambda: None
         if loss is not None and loss.block is None and loss not in roots:
             roots.append(loss)
-    try:
-        blocks = compute(roots)
-    except BaseException as error:
-        _take_back(isinstance(error, _FAULTS))
-        raise
-    for root, block in zip(roots, blocks, strict=True):
+    return roots
+
+
+def _fill(roots: list[Value]) -> None:
+    for root, block in zip(roots, compute(roots), strict=True):
         root.fill(block)
-    for target, new in updates:
-        rebind(target, new)
-    # Last, since what history is worth keeping depends on which parameters have moved on.
-    for root in roots:
-        root.trim_history()
 
 
-def _take_back(faulted: bool) -> None:
-    pending, state.pending, state.assigned = state.pending, [], {}
-    state.loss = lambda: None
-    if faulted:
-        state.last_fault, state.tick = state.tick[0], (state.tick[0] + 1, state.tick[1])
-    random.take_back()
-    assigns = [p for p in pending if p.kind == "assign"]
+def take_back(error: BaseException) -> None:
+    """Undo the step under way, which `error` has ended."""
+    pending = state.pending
     undone = [p for p in pending if p.kind == "state"]
-    for epoch in sorted({p.epoch for p in assigns}) if faulted else ():
-        roots = [p.new for p in assigns if p.epoch == epoch and p.new.block is None]
-        try:
-            for root, block in zip(roots, compute(roots), strict=True):
-                root.fill(block)
-                root.trim_history()
-        except _FAULTS:
-            undone += [p for p in assigns if p.epoch >= epoch]
-            break
+    if isinstance(error, _FAULTS):
+        state.last_fault = state.last_run = state.clock = state.clock + 1
+        undone += _failing([p for p in pending if p.kind == "assign"])
+    # A tensor that was updated several times goes back to its value before the first.
     before: dict[Value, Value] = {}
     for p in undone:
         before[p.new] = before.get(p.old, p.old)
-    for p in undone:
-        if (target := p.target()) is not None and target._value is p.new:
-            rebind(target, before[p.new])
+
+    def restore() -> None:
+        for p in undone:
+            if (target := p.target()) is not None and target._value is p.new:
+                rebind(target, before[p.new])
+        state.pending, state.assigned, state.loss = [], {}, lambda: None
+
+    finish([restore, random.take_back])
+
+
+def _failing(assigns: list[Pending]) -> list[Pending]:
+    """Compute `assigns` a step at a time. Gives those of the first step that fails, and later."""
+    for step in sorted({p.step for p in assigns}):
+        roots = [p.new for p in assigns if p.step == step and p.new.block is None]
+        try:
+            _fill(roots)
+        except _FAULTS:
+            return [p for p in assigns if p.step >= step]
+        for root in roots:
+            root.trim_history()
+    return []
 
 
 def has_failed(value: Value) -> bool:
     """Whether `value` is left over from a step that failed, and can never be computed."""
-    if value.block is not None or state.symbolic or value.tick[0] > state.last_fault:
+    if value.block is not None or state.symbolic or value.made_at >= state.last_fault:
         return False
     try:
-        value.fill(compute([value])[0])
+        _fill([value])
     except _FAULTS:
         return True
     value.trim_history()
     return False
 
 
-def read(tensor: Tensor, use: Callable[[NDArray[Any]], R]) -> R:
+def read(tensor: Handle, use: Callable[[NDArray[Any]], R]) -> R:
     """`use(the tensor's data)`. Until that returns, no other thread can recycle the memory."""
     value = value_of(tensor)
     if value.block is None:
         if state.symbolic:  # only a constant has a value here; for any other this raises
-            value.fill(compute([value])[0])
+            _fill([value])
         else:
             realize([value])
     assert value.block is not None
     return use(value.block.array.reshape(value.type[1]))
 
 
-def fitted(target: Tensor, new: Tensor) -> Value:
+def fitted(target: Handle, new: Any) -> Value:
     """The value of `new`, in the type of `target`."""
     value = value_of(new)
     if value.type == target._value.type:
         return value
-    if new.shape != target.shape:
-        raise ValueError(f"assign: the tensor has shape {target.shape}, the value {new.shape}")
-    return value_of(new.cast(target.dtype))
+    dtype, shape = target._value.type
+    if new.shape != shape:
+        raise ValueError(f"assign: the tensor has shape {shape}, the value {new.shape}")
+    return value_of(new.cast(dtype))
 
 
-def assign(target: Tensor, new: Tensor, kind: Literal["assign", "state"] = "assign") -> None:
+def assign(target: Handle, new: Handle, kind: Literal["assign", "state"] = "assign") -> None:
     value = fitted(target, new)
     if state.symbolic or value.block is not None:
         rebind(target, value)
         return
-    epoch, count = state.assigned.get(id(target), (state.epoch, 0))
-    if epoch != state.epoch or count >= MOST_ASSIGNS:
-        catch_up((), lambda p: p.kind == kind and p.epoch <= epoch)
+    step, count = state.assigned.get(id(target), (state.step, 0))
+    if step != state.step or count >= MOST_ASSIGNS:
+        # The tensor's earlier assignments are still lazy, so a loop is piling them up.
+        catch_up((), lambda p: p.kind == kind and p.step <= step)
         count = 0
     elif len(state.pending) >= MOST_PENDING:
         realize(())
-    old, now = target._value, rebind(target, value)
-    state.assigned[id(target)] = (state.epoch, count + 1)
-    _schedule(Pending(weakref.ref(target), old, now, kind, state.epoch))
+    state.assigned[id(target)] = (state.step, count + 1)
+    # The note comes first, so that an interrupt cannot leave an update that nobody can take back.
+    now = value.alias()
+    _schedule(Pending(weakref.ref(target), target._value, now, kind, state.step))
+    point(target, now)
 
 
 def _schedule(update: Pending) -> None:
-    update.new.depth, update.new.rounds = 1, 0  # it will be data soon, so no chain grows through it
+    update.new.depth, update.new.turns = 1, 0  # it will be data soon, so no chain grows through it
     state.pending.append(update)
 
 
-def realize_soon(tensor: Tensor) -> None:
+def realize_soon(tensor: Handle) -> None:
     """Have the next plan compute `tensor` too, if it is still there by then."""
     value = tensor._value
     if value.block is None and not state.symbolic:
         if len(state.pending) >= MOST_PENDING:
             realize(())
-        _schedule(Pending(weakref.ref(tensor), value, value, "soon", state.epoch))
+        _schedule(Pending(weakref.ref(tensor), value, value, "soon", state.step))
 
 
-def defer(target: Tensor, new: Tensor) -> None:
+def defer(target: Handle, new: Handle) -> None:
     """Update state that belongs to the current step, and is taken back if that fails."""
     assign(target, new, "state")
 
 
-def commit(updates: Iterable[tuple[Tensor, Tensor]], extra: Iterable[Tensor] = ()) -> None:
+def commit(
+    updates: Iterable[tuple[Handle, Handle]],
+    extra: Iterable[Handle] = (),
+    effects: Sequence[Effect] = (),
+) -> None:
     """Compute each (target, new) pair and the `extra` tensors as one plan; then assign."""
     values = [(target, fitted(target, new)) for target, new in updates]
     wanted = [value_of(expect_tensor(x, "each value to realize")) for x in extra]
     if not state.symbolic:
-        realize(wanted, values)
+        realize(wanted, values, effects)
         return
     for target, value in values:
         rebind(target, value)
     if state.trace is not None:
         state.trace.wanted += wanted
+
+
+def take_step(
+    updates: Callable[[], Iterable[tuple[Handle, Handle]]], extra: Iterable[Handle] = ()
+) -> None:
+    """Commit `updates()`, with the effects that it gives to `after_step`: all of it, or none."""
+    effects: list[Effect] = []
+    outer = state.effects
+    try:
+        state.effects = effects
+        with no_grad():
+            pairs = list(updates())
+        commit(pairs, extra, effects)
+    except KeyboardInterrupt as error:
+        if not state.symbolic:
+            take_back(error)
+        raise
+    finally:
+        state.effects = outer
+
+
+def after_step(effect: Effect) -> None:
+    """Call `effect` once the step under way has succeeded; under `jit`, after each such call.
+
+    If Ctrl-C interrupts it, it is called again. So a count must advance in its last statement.
+    """
+    if state.trace is not None:
+        state.trace.effects.append(effect)
+    elif state.effects is not None:
+        state.effects.append(effect)
+    else:
+        finish([effect])

@@ -10,15 +10,14 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from uop_ir import DType, UOp
-from uop_ir.dtype import Scalar
+from uop_ir import DType, Scalar, UOp
 from uop_tensor.engine.cache import Cache
 from uop_tensor.engine.handle import Handle, state, value_of, wrap
 from uop_tensor.engine.realize import catch_up
 from uop_tensor.engine.value import Recipe, Value, Walk, number_value, params_for
 
 if TYPE_CHECKING:
-    from uop_tensor.tensor import Tensor
+    from uop_tensor.engine.handle import H
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,31 +27,40 @@ R = TypeVar("R")
 DEEPEST = 1200
 # Each link may hold a whole forward pass and the weights of its day, so a chain is also computed
 # once it has grown in this many turns of a loop.
-MOST_ROUNDS = 8
+MOST_TURNS = 8
 
 _recipes: Cache[Recipe] = Cache(16384)
 _traces: Cache[tuple[Recipe, bool]] = Cache(4096)
 
 
 def record(recipe: Recipe, src: Sequence[Value]) -> Value:
-    tracked, depth, rounds, tick = False, 0, 0, state.tick
+    """The lazy value of `recipe` on `src`. A chain that has grown too long is computed first.
+
+        for batch in loader:
+            total = total + loss_of(batch)      # nobody reads `total`, and it holds every batch
+
+    The loop shows only in the clock. If an operand is still lazy although the clock has moved since
+    it was made, then its chain has lived through one more turn.
+    """
+    tracked, depth, turns, now = False, 0, 0, state.clock
     for x in src:
         if x.tracked:
             tracked = True
         if x.depth:
             if x.depth > depth:
                 depth = x.depth
-            if x.rounds >= rounds:
-                # New data alone does not count for a history: it may be the steps of a sequence.
-                rounds = x.rounds + (x.tick[0] != tick[0] if x.tracked else x.tick != tick)
+            if x.turns >= turns:
+                # A chain with a gradient may be a recurrent network, which takes new data at each
+                # position of one sequence. So for it only a plan that ran ends a turn.
+                turn_began = state.last_run if x.tracked else now
+                turns = x.turns + (x.made_at < turn_began)
     if tracked and (state.no_grad or True not in recipe.differentiable):
         tracked = False
-    if (depth >= DEEPEST or rounds >= MOST_ROUNDS) and not state.symbolic:
-        overdue = [x for x in src if x.depth > DEEPEST // 2 or x.rounds >= MOST_ROUNDS - 1]
-        catch_up(overdue, lambda _: False)
-        depth, rounds, tick = max(x.depth for x in src), 0, state.tick
+    if (depth >= DEEPEST or turns >= MOST_TURNS) and not state.symbolic:
+        catch_up([x for x in src if x.depth > DEEPEST // 2 or x.turns >= MOST_TURNS - 1])
+        depth, turns = max(x.depth for x in src), 0
     value = Value(recipe.types[0], recipe, tuple(src), tracked, depth + 1)
-    value.rounds, value.tick = rounds, tick
+    value.turns, value.made_at = turns, now
     return value
 
 
@@ -65,7 +73,7 @@ def outputs_of(application: Value) -> list[Value]:
     ]
 
 
-def apply(build: Callable[..., UOp], operands: Sequence[Tensor], *settings: Hashable) -> Tensor:
+def apply(build: Callable[..., UOp], operands: Sequence[H], *settings: Hashable) -> H:
     """Record `build(*operands as nodes, *settings)`."""
     try:
         src = [x._value for x in operands] if state.trace is None else [*map(value_of, operands)]
@@ -84,7 +92,7 @@ def interned(params: Sequence[UOp], outputs: Sequence[UOp]) -> Recipe:
     return _recipes.get(key) or _recipes.put(key, Recipe(params, outputs))
 
 
-def number(value: Scalar, dtype: DType) -> Tensor:
+def number(value: Scalar, dtype: DType) -> H:  # type: ignore[type-var]
     """A Python number as a scalar operand: a constant until it is seen to change, then data."""
     return wrap(number_value(value, dtype))
 
@@ -98,7 +106,7 @@ def traced(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def call(*args: Any, **named: Any) -> Any:
         given = (*args, *named.values()) if named else args
-        src = [value_of(x) for x in given if isinstance(x, Handle)]  # type: ignore[arg-type]
+        src = [value_of(x) for x in given if isinstance(x, Handle)]
         signature = [x._value.type if isinstance(x, Handle) else x for x in given]
         key = (function, *signature, *named)
         recipe, several = _traces.get(key) or _traces.put(key, _trace(function, args, named))
@@ -120,8 +128,8 @@ def _trace(
         return wrap(holes[-1])
 
     outside = state.trace, state.symbolic, state.no_grad
-    state.trace, state.symbolic, state.no_grad = None, True, 0
     try:
+        state.trace, state.symbolic, state.no_grad = None, True, []
         result = function(*map(hole, args), **{name: hole(x) for name, x in named.items()})
     finally:
         state.trace, state.symbolic, state.no_grad = outside

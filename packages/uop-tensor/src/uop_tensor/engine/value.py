@@ -11,14 +11,10 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from uop_ir import DType, Op, UOp, substitute, toposort
-from uop_ir.dtype import Scalar
+from uop_ir import DType, Op, Scalar, UOp, substitute, toposort
 from uop_tensor.engine.memory import Block, scalar_block
-
-if TYPE_CHECKING:
-    from uop_tensor.tensor import Tensor
 
 Shape = tuple[int, ...]
 Type = tuple[DType, Shape]
@@ -43,8 +39,8 @@ class Leaf:
 
     __slots__ = ("owner", "readers", "retired")
 
-    def __init__(self, owner: Tensor) -> None:
-        self.owner = weakref.ref(owner)
+    def __init__(self, owner: Any) -> None:
+        self.owner: Callable[[], Any] = weakref.ref(owner)  # the tensor
         self.retired = False
         self.readers: set[weakref.ref[Value]] = set()  # realized values whose history has it
 
@@ -52,10 +48,8 @@ class Leaf:
     def is_current(self) -> bool:
         return not self.retired and self.owner() is not None
 
-    def retire(self) -> None:
-        self.retired = True
-        if not self.readers:
-            return
+    def release_readers(self) -> None:
+        """Once this is retired, drop each history that no gradient can be asked of any more."""
         for reader in list(self.readers):
             if (value := reader()) and not any(leaf.is_current for leaf in value.reaches):
                 value.forget_history()
@@ -74,13 +68,14 @@ class Value:
     A `tracked` value is a parameter's, with a `leaf`, or was computed from one outside `no_grad`.
     It keeps its `src` when realized, for as long as one of the leaves that it `reaches` is current.
 
-    `depth` is the length of the longest lazy chain that ends here, and `rounds` counts the turns of
-    the user's loop in which such a chain grew. `tick` is the turn in which this value was made.
+    `depth` is the length of the longest lazy chain that ends here, and `turns` is the number of
+    turns of the user's loop in which such a chain grew. `made_at` is the thread's clock when this
+    value was recorded. `record` explains what the three are for.
     """
 
     __slots__ = (
         *("__weakref__", "block", "depth", "leaf", "number"),
-        *("op", "reaches", "rounds", "src", "tick", "tracked", "type"),
+        *("made_at", "op", "reaches", "src", "tracked", "turns", "type"),
     )
 
     def __init__(
@@ -94,7 +89,7 @@ class Value:
     ) -> None:
         self.type, self.op, self.src = type, op, src
         self.tracked, self.depth, self.block = tracked, depth, block
-        self.rounds, self.tick = 0, (0, 0)
+        self.turns = self.made_at = 0
         self.number: Scalar | None = None
         self.leaf: Leaf | None = None
         self.reaches: Sequence[Leaf] = ()
@@ -108,7 +103,7 @@ class Value:
     def part(self, k: int, type: Type, tracked: bool) -> Value:
         """This value's output number `k`."""
         part = Value(type, k, (self,), tracked, self.depth + 1)
-        part.rounds, part.tick = self.rounds, self.tick
+        part.turns, part.made_at = self.turns, self.made_at
         return part
 
     def become_data(self) -> None:

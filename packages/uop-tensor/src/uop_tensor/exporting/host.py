@@ -15,8 +15,9 @@ import numpy as np
 
 from uop_ir import DType, Op, UOp, dtypes
 from uop_tensor.engine import random
-from uop_tensor.engine.handle import no_grad, value_of
+from uop_tensor.engine.handle import value_of
 from uop_tensor.engine.jit.trace import Trace
+from uop_tensor.engine.modes import no_grad
 from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Value
 from uop_tensor.errors import ExportError

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 
+from uop_tensor.engine.modes import TrainingBlock
 from uop_tensor.tensor import Tensor
 
 
@@ -11,8 +12,7 @@ def train(mode: bool = True) -> AbstractContextManager[object]:
     """From now on, dropout drops and batch norm learns. In a `with`, until the block ends."""
     if not isinstance(mode, bool):
         raise TypeError("the mode belongs to the thread, not to a model: call nn.train() bare")
-    restore = ExitStack()
-    restore.callback(setattr, Tensor, "training", Tensor.training)
+    restore = TrainingBlock()
     Tensor.training = mode
     return restore
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uop_ir import DType, Op, UOp, dtypes, inline_calls, substitute, toposort
-from uop_ir.dtype import Scalar
+from uop_ir import DType, Op, Scalar, UOp, dtypes, inline_calls, substitute, toposort
 from uop_tensor.engine import random
 from uop_tensor.engine.handle import state, wrap
 from uop_tensor.engine.memory import Block, allocate
@@ -37,7 +36,7 @@ def value_from(data: Any, dtype: DType | None = None) -> Value:
     if dtype is not None or array.dtype is not _F32:
         dtype = _type_for(array, dtype, typed=hasattr(data, "dtype"))
     if array.size >= SMALLEST_BATCH:
-        state.tick = state.tick[0], state.tick[1] + 1
+        state.clock += 1  # a new batch is a sign that the user's loop has turned
     block = allocate(dtype or dtypes.f32, array.size)
     if array.dtype is block.array.dtype:
         block.array.reshape(array.shape)[...] = array

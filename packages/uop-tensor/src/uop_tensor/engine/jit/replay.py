@@ -11,14 +11,14 @@ import numpy as np
 
 from uop_ir import DType
 from uop_tensor.engine import random
-from uop_tensor.engine.handle import Handle, state, wrap
+from uop_tensor.engine.handle import Handle, point, state, wrap
 from uop_tensor.engine.jit.captures import Routes
 from uop_tensor.engine.jit.exchange import Segments
 from uop_tensor.engine.jit.trace import Outsider, Trace
 from uop_tensor.engine.memory import Block
-from uop_tensor.engine.realize import realize
+from uop_tensor.engine.realize import end_step, realize
 from uop_tensor.engine.run import Step, array_of, find_step
-from uop_tensor.engine.value import Leaf, Recipe, Value, Walk, params_for
+from uop_tensor.engine.value import Recipe, Value, Walk, params_for
 from uop_tensor.errors import JitError
 
 if TYPE_CHECKING:
@@ -183,8 +183,7 @@ class Replay:
         except BaseException:
             random.take_back()
             raise
-        state.draws.clear()
-        state.tick = state.tick[0] + 1, state.tick[1]
+        end_step()
         self._write(tensors, blocks)
         results = [wrap(Value(self.types[k], block=blocks[k])) for k in self.results]
         for k, (recipe, places) in self.history.items():
@@ -200,13 +199,15 @@ class Replay:
     def _write(self, tensors: Sequence[Tensor], blocks: list[Block]) -> None:
         types = self.types
         for k, output, is_parameter in self.assigned:
-            _set(tensors[k], Value(types[output], block=blocks[output]), is_parameter)
+            point(tensors[k], Value(types[output], block=blocks[output]), is_parameter)
         for k, grad in self.grads:
             tensors[k]._grad = (
                 None if grad is None else wrap(Value(types[grad], block=blocks[grad]))
             )
         for tensor, output in self.escaped:
-            _set(tensor, Value(types[output], block=blocks[output]), tensor._value.leaf is not None)
+            point(
+                tensor, Value(types[output], block=blocks[output]), tensor._value.leaf is not None
+            )
             tensor._grad = None
 
     def agrees_with(self, other: Replay) -> bool:
@@ -223,15 +224,6 @@ class Replay:
 
         mine, theirs = summary(self), summary(other)
         return mine[:-1] == theirs[:-1] and repr(mine[-1]) == repr(theirs[-1])
-
-
-def _set(tensor: Tensor, value: Value, is_parameter: bool) -> None:
-    old = tensor._value.leaf
-    if is_parameter:
-        value.leaf, value.tracked = Leaf(tensor), True
-    tensor._value = value
-    if old is not None:
-        old.retire()
 
 
 def _grad_to_keep(outsider: Outsider) -> Tensor | None:
