@@ -84,7 +84,7 @@ def test_numpy_arguments_are_data_and_unhashable_ones_raise():
     assert [f((np.full(1, v), np.float32(v))).item() for v in (1.0, 2.0)] == [2, 4]
     assert len(traces) == 1
     with raises(TypeError, match="tuple"):
-        f([ones(1), ones(1)])
+        f({1, 2})
 
 
 def test_modes_and_options_are_in_the_key():
@@ -298,16 +298,13 @@ def test_one_jit_inside_another():
     assert [outer(Tensor([v])).item() for v in (1.0, 2.0)] == [6, 10]
 
 
-def test_python_values_are_frozen_and_the_check_says_so(monkeypatch):
-    settings = {"k": 2.0, "table": [1.0]}
-    f = jit(lambda x: x * settings["k"] + Tensor(settings["table"]))
-    f(ones(1))
-    settings["k"] = 3.0
-    assert f(ones(1)).item() == 3
+def test_the_check_finds_what_no_guard_can_see(monkeypatch, tmp_path):
+    (path := tmp_path / "scale").write_text("2")
+    f = jit(lambda x: x * float(path.read_text()))
     monkeypatch.setenv("UOP_JIT_CHECK", "1")
-    for settings["k"], settings["table"] in [(3.0, [1.0]), (2.0, [5.0])]:
-        with raises(JitError, match="UOP_JIT_CHECK"):
-            f(ones(1))
-    settings["table"] = [1.0]
     model = Model(2.0)
-    assert [f(ones(1)).item(), model.step().item(), model.step().item()] == [3, 4, 1]
+    assert [f(ones(1)).item(), f(ones(1)).item()] == [2, 2]
+    assert [model.step().item(), model.step().item()] == [4, 1]
+    path.write_text("3")
+    with raises(JitError, match="UOP_JIT_CHECK"):
+        f(ones(1))

@@ -1,5 +1,6 @@
 """What layers and optimizers use of the engine. It is not public, and may change."""
 
+from collections.abc import Callable
 from typing import Any
 
 from uop_tensor.engine.handle import state
@@ -12,6 +13,7 @@ from uop_tensor.protocols import peek
 __all__ = [
     "adopt",
     "after_step",
+    "assume",
     "commit",
     "defer",
     "host_data",
@@ -28,6 +30,11 @@ __all__ = [
 def tracing() -> bool:
     """Whether a `jit` function is being traced on this thread."""
     return state.trace is not None
+
+
+def assume(read: Callable[[], Any]) -> Any:
+    """`read()`, a plain value. A jitted step that asked is traced again when that changes."""
+    return read() if state.trace is None else state.trace.assume(read)
 
 
 def trace_locals() -> dict[Any, Any]:

@@ -5,8 +5,8 @@ Each module imports only those above it.
 interrupts   changes that Ctrl-C cannot split
 memory       aligned blocks, recycled
 value        the record of what was asked for, and its translation to a `UOp` graph
-cache        bounded caches, and Python numbers that turn out to change
 handle       a tensor's two variables, its value and its gradient, and the state of a thread
+cache        bounded caches, and Python numbers that turn out to change
 modes        `no_grad`, and the end of a `train` block
 random       the two generators
 run          the plan cache, and running a plan

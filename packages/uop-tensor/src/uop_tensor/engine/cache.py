@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
+from uop_tensor.engine.handle import unwatched
 from uop_tensor.engine.value import Value, Walk
 
 T = TypeVar("T")
@@ -77,7 +78,7 @@ class StructureCache(Generic[T]):
                 varying, known = varying + changed, None
         operands = walk.inputs + [walk.numbers[k] for k in varying]
         if known is None:
-            known = self.variants.put(key, _Variant(numbers, varying, build(operands)))
+            known = self.variants.put(key, _Variant(numbers, varying, unwatched(build, operands)))
         return known.product, operands
 
 

@@ -6,6 +6,7 @@ goes through this module, so that a `jit` trace can stand in between and learn w
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable
@@ -53,6 +54,8 @@ class Tracer(Protocol):
     effects: list[Callable[[], None]]
     exchanges: list[Any]
     locals: dict[Any, Any]
+    precision: Any
+    assume: Callable[[Callable[[], Any]], Any]
 
     def stand_in(self, tensor: H) -> H: ...
     def grad_of(self, tensor: H) -> H | None: ...
@@ -68,6 +71,7 @@ class _State(threading.local):
         self.no_grad: list[object] = []  # an entry for each such block that is open
         self.trace: Tracer | None = None
         self.symbolic = False  # whether values may rest on placeholders
+        self.watching = False  # whether `jit` is following the Python that runs
 
         # The step under way. The engine cannot see the user's loop, so it takes each call of
         # `backward` for a new step.
@@ -85,6 +89,20 @@ class _State(threading.local):
 
 
 state = _State()
+
+
+def unwatched(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, at full speed, and with no `jit` trace depending on what it reads."""
+    if not state.watching:
+        return function(*args)
+    watcher = sys.gettrace()
+    try:
+        state.watching = False
+        sys.settrace(None)
+        return function(*args)
+    finally:
+        state.watching = True
+        sys.settrace(watcher)
 
 
 def wrap(value: Value) -> H:  # type: ignore[type-var]

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
 from uop_ir import DType, Scalar, UOp
 from uop_tensor.engine.cache import Cache
-from uop_tensor.engine.handle import Handle, state, value_of, wrap
+from uop_tensor.engine.handle import Handle, state, unwatched, value_of, wrap
 from uop_tensor.engine.realize import catch_up
 from uop_tensor.engine.value import Recipe, Value, Walk, number_value, params_for
 
@@ -76,15 +76,24 @@ def outputs_of(application: Value) -> list[Value]:
 def apply(build: Callable[..., UOp], operands: Sequence[H], *settings: Hashable) -> H:
     """Record `build(*operands as nodes, *settings)`."""
     try:
-        src = [x._value for x in operands] if state.trace is None else [*map(value_of, operands)]
+        if (trace := state.trace) is not None:
+            return cast("H", trace.precision.apply(build, operands, settings))
+        src = [x._value for x in operands]
     except AttributeError:
-        stranger = next(x for x in operands if not isinstance(x, Handle))
-        raise TypeError(f"expected a Tensor, not {type(stranger).__name__}") from None
+        if not (strangers := [x for x in operands if not isinstance(x, Handle)]):
+            raise
+        raise TypeError(f"expected a Tensor, not {type(strangers[0]).__name__}") from None
+    return wrap(apply_to_values(build, src, settings))
+
+
+def apply_to_values(
+    build: Callable[..., UOp], src: list[Value], settings: tuple[Hashable, ...]
+) -> Value:
     key = (build, settings, *[x.type for x in src])
     if (recipe := _recipes.young.get(key) or _recipes.get(key)) is None:
         params = [UOp.param(k, *x.type) for k, x in enumerate(src)]
-        recipe = _recipes.put(key, Recipe(params, [build(*params, *settings)]))
-    return wrap(record(recipe, src))
+        recipe = _recipes.put(key, Recipe(params, [unwatched(build, *params, *settings)]))
+    return record(recipe, src)
 
 
 def interned(params: Sequence[UOp], outputs: Sequence[UOp]) -> Recipe:
@@ -109,7 +118,8 @@ def traced(function: Callable[P, R]) -> Callable[P, R]:
         src = [value_of(x) for x in given if isinstance(x, Handle)]
         signature = [x._value.type if isinstance(x, Handle) else x for x in given]
         key = (function, *signature, *named)
-        recipe, several = _traces.get(key) or _traces.put(key, _trace(function, args, named))
+        found = _traces.get(key) or _traces.put(key, unwatched(_trace, function, args, named))
+        recipe, several = found
         value = record(recipe, src)
         return tuple(map(wrap, outputs_of(value))) if several else wrap(value)
 

@@ -10,7 +10,7 @@ import numpy as np
 from uop_ir import Graph, Port
 from uop_tensor.engine.handle import state, value_of
 from uop_tensor.engine.jit.captures import Reach
-from uop_tensor.engine.jit.replay import map_leaves
+from uop_tensor.engine.jit.trees import map_leaves
 from uop_tensor.engine.run import array_of, graph_of
 from uop_tensor.engine.value import Value, Walk
 from uop_tensor.errors import ExportError

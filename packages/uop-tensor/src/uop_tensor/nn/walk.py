@@ -13,6 +13,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from uop_tensor.engine.jit.wrapper import Jitted
 from uop_tensor.tensor import Tensor
 
 
@@ -69,7 +70,7 @@ def _paths(root: object, unwrapping: bool) -> Iterator[tuple[str, object]]:
 
 
 def _is_wrapper(value: object) -> bool:
-    return isinstance(value, FunctionType) and hasattr(value, "__wrapped__")
+    return isinstance(value, FunctionType | Jitted) and hasattr(value, "__wrapped__")
 
 
 def parameters(obj: object) -> list[Tensor]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import DType, Op, UOp, dtypes
-from uop_tensor.engine.handle import Handle, wrap
+from uop_tensor.engine.handle import Handle, state, wrap
 from uop_tensor.engine.record import apply, number
 from uop_tensor.engine.value import detached
 from uop_tensor.ops import division
@@ -47,6 +47,10 @@ def pair(x: Tensor, other: Any, wraps: bool = False) -> tuple[Tensor, DType]:
     mine = x._value.type
     dtype = mine[0]
     if isinstance(other, Handle):
+        if state.trace is not None:  # where a NumPy integer is a tensor, but promotes as a number
+            for a, b in ((x, other), (other, x)):
+                if a._value.type[1] and b._value in (known := state.trace.precision.integers):
+                    return other, pair(a, known[b._value], wraps)[1]
         return other, result_type(mine, other._value.type)  # type: ignore[return-value]
     if isinstance(other, np.generic):
         other = other.item()

@@ -1,8 +1,17 @@
-"""`jit`: a whole step, traced once and then replayed.
+"""`jit`: a whole step, traced once and then replayed. Each module imports only those above it.
 
-function   the decorator: it finds a trace that fits the call, or makes one
-trace      one run of the function on placeholders, and what it touched
-captures   where the function finds the tensors that it was not given
-replay     a finished trace as a compiled step
-exchange   a step that leaves its compiled code midway
+trees       tensors in nested tuples, lists, dicts and dataclasses
+guards      what must still be true for a trace to be used again
+modules     whose code is watched
+bytecode    Python's instructions, in a few words
+reads       the Python state that a function read, as guards
+watch       running a function while noting that state
+captures    a search for where a function's tensors are held
+arguments   a call's tensors and its signature
+precision   NumPy arguments keep their precision
+exchange    a step that leaves its compiled code midway
+trace       one run of the function on placeholders, and the tensors that it touched
+replay      a finished trace as a compiled step
+wrapper     a jitted model
+function    the decorator: it finds a trace that fits the call, or makes one
 """

@@ -1,9 +1,8 @@
 """Where a function finds the tensors that it was not given.
 
-A compiled step reads the tensors that its trace read. After `model.w = other` those are the wrong
-ones, so the trace also remembers each link on the way to them: here `model`'s attribute `w`. The
-links are found by a search through closures, globals, attributes and containers, and are checked
-on every call.
+A search through closures, globals, attributes and containers. It finds the tensors that a trace
+stored outside itself, and gives `export` its names. It also stands in for `watch` where code is not
+watched: there, each link on the way to a tensor that the trace read becomes a guard.
 """
 
 from __future__ import annotations
@@ -18,11 +17,13 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from uop_tensor.engine.handle import Handle
+from uop_tensor.engine.jit.guards import PLAIN, Guard
+from uop_tensor.engine.jit.modules import Kind, kind_of
+from uop_tensor.engine.jit.reads import own_attributes
 
 Link = tuple[Callable[[Any, Any], Any], Any, Any, Any]  # get(holder, key) is child
 
 MOST_OBJECTS = 200_000  # the search stops here, nearest first
-_PLAIN = frozenset((int, float, bool, str, bytes, type(None)))
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "uop_ir"}
 
 
@@ -36,7 +37,7 @@ class Reach:
         while todo and len(self.objects) < MOST_OBJECTS:
             parent = todo.popleft()
             for link in _links(parent):
-                if type(child := link[3]) not in _PLAIN:
+                if type(child := link[3]) not in PLAIN:
                     self.incoming[id(child)].append((id(parent), link))
                     if id(child) not in self.objects:
                         self.objects[id(child)] = child
@@ -45,7 +46,8 @@ class Reach:
     def __contains__(self, thing: object) -> bool:
         return id(thing) in self.objects
 
-    def routes_to(self, things: Iterable[object]) -> Routes:
+    def routes_to(self, things: Iterable[object]) -> list[Guard]:
+        """A guard on each link that leads to `things`, and on the containers' lengths."""
         todo = list({id(thing) for thing in things})
         seen, links = set(todo), []
         for child in todo:
@@ -56,24 +58,30 @@ class Reach:
                     todo.append(parent)
         lists = [x for x in map(self.objects.get, todo) if isinstance(x, list | dict | deque)]
         fixed = (tuple, MethodType, functools.partial)
-        return Routes([x for x in links if not isinstance(x[1], fixed)], lists)
+        guards = [
+            Guard(str(key), functools.partial(get, holder, key), child)
+            for get, holder, key, child in links
+            if not isinstance(holder, fixed)
+        ]
+        guards += [Guard("a length", x.__len__, len(x)) for x in lists]
+        return guards + [guard for x in todo for guard in _openings(self.objects.get(x))]
 
 
-class Routes:
-    """Links, and the lengths of the containers on them, as they once were."""
+def _openings(thing: object) -> Iterator[Guard]:
+    """Guards on where a model could gain a layer: a new attribute, a None or an empty container."""
+    if not isinstance(thing, Handle | type) and kind_of(type(thing).__module__) is Kind.WATCHED:
+        table = own_attributes(thing) or {}
+        yield Guard("the number of attributes", table.__len__, len(table))
+        for name, x in table.items():
+            if x is None or (type(x) in (list, dict) and not x):
+                yield Guard(name, functools.partial(_holds_no_layer, table, name), True)
 
-    def __init__(self, links: list[Link], containers: list[Any]) -> None:
-        self.links, self.containers = links, containers
-        self.lengths = [*map(len, containers)]
 
-    def hold(self) -> bool:
-        try:
-            for get, holder, key, child in self.links:
-                if get(holder, key) is not child:
-                    return False
-        except (LookupError, AttributeError, ValueError):  # the last is an emptied closure cell
-            return False
-        return [*map(len, self.containers)] == self.lengths
+def _holds_no_layer(table: dict[str, Any], name: str) -> bool:
+    x = table[name]
+    if type(x) in (list, dict):  # it may have become a log of numbers
+        x = next(iter(x.values() if type(x) is dict else x), None)
+    return type(x) in PLAIN
 
 
 def _links(thing: Any) -> Iterator[Link]:
@@ -118,6 +126,8 @@ def _is_data_set(items: Collection[object]) -> bool:
 def _is_library(module: object) -> bool:
     """Whether a module's own code is known to hold none of a user's tensors."""
     name = str(module)
+    if name == "uop_tensor.engine.jit.wrapper":
+        return False
     return name.partition(".")[0] in _LIBRARIES or name.startswith("uop_tensor.engine")
 
 

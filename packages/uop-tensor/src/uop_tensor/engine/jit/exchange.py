@@ -24,7 +24,7 @@ from uop_tensor.engine.value import Value, Walk, is_known
 
 if TYPE_CHECKING:
     from uop_ir import Settings
-    from uop_tensor.tensor import Tensor
+    from uop_tensor.engine.handle import H
 
 Arrays = Sequence[NDArray[Any]]
 
@@ -42,7 +42,7 @@ class Exchange(NamedTuple):
         return blocks
 
 
-def exchange(swap: Callable[[Arrays, Arrays], None], tensors: Sequence[Tensor]) -> list[Tensor]:
+def exchange(swap: Callable[[Arrays, Arrays], None], tensors: Sequence[H]) -> list[H]:
     """What `swap` gives for `tensors`, in their types: now, or under `jit` in every call."""
     sent = [value_of(x) for x in tensors]
     made = Exchange(swap, sent, [Value(x.type) for x in sent])

@@ -1,185 +1,167 @@
-"""`@jit`: trace a whole step once for each signature, and from then on only run its plan."""
+"""`@jit`: find a trace that fits the call, or make one; then run its plan.
+
+A trace fits if the call has its signature (`arguments`), and if all the Python state that the
+function read is still as it was (`guards`).
+"""
 
 from __future__ import annotations
 
 import functools
 import os
+import sys
 import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from time import perf_counter
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 
 import uop_ir
-from uop_tensor.engine.cache import Cache, spelling
+from uop_tensor.engine.cache import Cache
 from uop_tensor.engine.handle import Handle, state
+from uop_tensor.engine.jit.arguments import Arguments, Substitution
 from uop_tensor.engine.jit.captures import Reach
-from uop_tensor.engine.jit.replay import Replay, map_leaves, status
+from uop_tensor.engine.jit.guards import Guard, Guards, is_plain
+from uop_tensor.engine.jit.replay import Replay
 from uop_tensor.engine.jit.trace import Trace
+from uop_tensor.engine.jit.trees import map_leaves
+from uop_tensor.engine.jit.watch import Watcher
+from uop_tensor.engine.jit.wrapper import Jitted
 from uop_tensor.errors import JitError
 
 if TYPE_CHECKING:
     from uop_ir import Settings
-    from uop_tensor.tensor import Tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 MOST_SIGNATURES = 128  # kept for one function
-MOST_VARIANTS = 4  # of one signature: with a gradient waiting and without, for instance
+MOST_VARIANTS = 4  # of one signature: with a flag on and off, for instance
 ESCAPES_BEFORE_WARNING = 3  # state that is made on the first call escapes once, which is fine
+RETRACES_BEFORE_WARNING = 100  # in a row. They give the right values, and only cost time
+
+# Each miss in `os.environ` raises inside, so on POSIX its plain dict is asked first.
+_ENVIRONMENT = getattr(os.environ, "_data", None) if os.name == "posix" else None
 
 
 def jit(function: Callable[P, R]) -> Callable[P, R]:
     """Compile a function of tensors, such as a whole training step, into one plan.
 
-    Tensors and NumPy arrays among the arguments are data, and so are the tensors that the function
-    captures, learning rates and the random state. Other arguments must be hashable, and each new
-    value traces again. Any other Python value that it reads is frozen when it is traced;
-    `UOP_JIT_CHECK=1` traces on every call and raises if that made a difference.
+    Tensors and arrays among the arguments are data, and so are the tensors that the function
+    captures, learning rates and the random state. A new value of another argument traces again. So
+    does a change in any Python state that the function read: an attribute, a global, a helper.
     """
     compiled = _Compiled(function)
 
-    @functools.wraps(function)
     def call(*args: Any, **named: Any) -> Any:
         if state.symbolic:
-            return function(*map(_as_data, args), **{k: _as_data(x) for k, x in named.items()})
-        return compiled(args, named)
+            return _call_inline(function, args, named)
+        return compiled.call(args, named)
 
-    return call
-
-
-def _map_tuples(x: Any, change: Callable[[Any], Any]) -> Any:
-    if not isinstance(x, tuple):
-        return change(x)
-    items = [_map_tuples(item, change) for item in x]
-    return type(x)(*items) if hasattr(x, "_fields") else tuple(items)
+    if isinstance(function, FunctionType):
+        return functools.wraps(function)(call)
+    return Jitted(function, call, jit)
 
 
-def _as_data(argument: Any) -> Any:
-    return _map_tuples(
-        argument, lambda x: Handle._concrete(x) if isinstance(x, np.ndarray | np.generic) else x
-    )
+def _call_inline(function: Callable[..., Any], args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """One jitted function inside another is part of the outer one's trace."""
 
+    def as_data(x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(as_data, x))
+        if not isinstance(x, np.ndarray | np.generic):
+            return x
+        tensor = Handle._concrete(x, uop_ir.dtypes.f64 if x.dtype == np.float64 else None)
+        if isinstance(state.trace, Trace):
+            return state.trace.precision.argument(tensor, x)
+        return Handle._concrete(x)
 
-def _hashes_by_identity(x: Any) -> bool:
-    kind: Any = type(x)
-    return kind.__hash__ is object.__hash__
-
-
-class _Call:
-    """A call's arguments, taken apart: its distinct tensors, and a key for all the rest."""
-
-    __slots__ = ("key", "objects", "places", "tensors")
-
-    def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
-        self.places: dict[int, int] = {}
-        self.objects: list[object] = []  # those that count by identity
-        self.key: list[Hashable] = []
-
-    def add(self, x: Any, is_instance: bool = False) -> None:
-        if isinstance(x, Handle):
-            k = self.places.setdefault(id(x), len(self.tensors))
-            if k == len(self.tensors):
-                self.tensors.append(x)  # type: ignore[arg-type]
-            self.key.append((k, x._value.type, status(x._value)))
-        elif isinstance(x, tuple):
-            self.key.append((type(x), len(x)))
-            for item in x:
-                self.add(item)
-        elif is_instance or (x is not None and _hashes_by_identity(x)):
-            self.objects.append(x)
-            self.key.append(id(x))
-        else:
-            try:
-                hash(x)
-            except TypeError:
-                raise TypeError(
-                    f"jit: an argument of type {type(x).__name__} is not hashable. Pass a tuple, "
-                    "a Tensor or a NumPy array"
-                ) from None
-            self.key.append((type(x), spelling(x)))  # the type tells 1 from 1.0 and True
+    return function(*map(as_data, args), **{name: as_data(x) for name, x in named.items()})
 
 
 class _Compiled:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.name = function, getattr(function, "__name__", "the function")
-        self.replays: Cache[tuple[list[Replay], list[object]]] = Cache(MOST_SIGNATURES)
-        self.escapes = 0
+        self.function = function
+        self.name = getattr(function, "__name__", type(function).__name__)
+        self.replays: Cache[list[Replay]] = Cache(MOST_SIGNATURES)
+        self.any_array = True  # until the function turns out to need such an object as it is
+        self.escapes = self.retraces = 0
 
-    def __call__(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        started, settings, call = perf_counter(), uop_ir.settings(), _Call()
-        args = tuple([x if isinstance(x, Handle) else _as_data(x) for x in args])
-        for k, x in enumerate(args):
-            call.add(x, k == 0 and not isinstance(x, Handle) and self._is_method_of(x))
-        for name in named:
-            named[name] = _as_data(named[name])
-            call.add(named[name])
-        key = (settings, state.training, not state.no_grad, tuple(named), *call.key)
-        entry = self.replays.get(key)
-        for replay in entry[0] if entry else ():
-            if (tensors := replay.outsiders_for(call.tensors)) is not None:
-                if _checking():
-                    self._check(replay, self._trace(call, args, named, settings)[0])
-                return replay(tensors, settings.debug, started)
-        replay, tensors = self._trace(call, args, named, settings)
-        if replay.escaped or not replay.routes.hold():
-            self._note_escape()
-        else:
-            valid = [x for x in (entry[0] if entry else ()) if x.routes.hold()]
-            self.replays.put(key, ([replay, *valid][:MOST_VARIANTS], self._watch(call, key)))
-        return replay(tensors, settings.debug, started)
+    def call(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        started, settings = perf_counter(), uop_ir.settings()
+        given = Arguments([settings, state.training, not state.no_grad, *named], self.any_array)
+        rest = args
+        if args and not isinstance(args[0], Handle) and self._is_method_of(args[0]):
+            given.add_object(args[0])
+            rest = args[1:]
+        for x in (*rest, *named.values()) if named else rest:
+            given.add(x)
+        key = tuple(given.key)
+        for replay in self.replays.young.get(key) or self.replays.get(key) or ():
+            if (tensors := replay.outsiders_for(given.tensors)) is not None:
+                if (_ENVIRONMENT is None or b"UOP_JIT_CHECK" in _ENVIRONMENT) and _checking():
+                    return self._check(replay, given, args, named, settings)
+                self.retraces = 0
+                return replay.run(tensors, settings.debug, started, replay.stores)
+        try:
+            replay, tensors, streams = self._trace(given, args, named, settings)
+        except (JitError, AttributeError, TypeError):
+            if all(isinstance(x, np.ndarray | np.generic) for x in given.arrays.values()):
+                raise
+            self.any_array = False  # it may want a DataFrame's columns, say
+            return self.call(args, named)
+        self._keep(key, given, replay, streams)
+        return replay.run(tensors, settings.debug, started, ())
 
     def _is_method_of(self, x: object) -> bool:
         return hasattr(getattr(type(x), self.name, None), "__wrapped__")
 
-    def _watch(self, call: _Call, key: Hashable) -> list[object]:
-        """A key holds ids, so it must go when their objects do, or else keep those alive."""
-        replays = self.replays
-        return [
-            weakref.ref(x, lambda _: replays.discard(key)) if type(x).__weakrefoffset__ else x
-            for x in call.objects
-        ]
-
     def _trace(
-        self, call: _Call, args: tuple[Any, ...], named: dict[str, Any], settings: Settings
-    ) -> tuple[Replay, list[Tensor]]:
-        roots = [self.function, *call.objects]
-        roots += [x for x in (*args, *named.values()) if not isinstance(x, Handle | tuple)]
-        trace, before = Trace(), Reach(roots)
+        self, given: Arguments, args: tuple[Any, ...], named: dict[str, Any], settings: Settings
+    ) -> tuple[Replay, list[Handle], list[str]]:
+        """Also gives the outsiders, and the names of the streams that it drew from."""
+        trace, was_training = Trace(), state.training
 
-        def stand_in(x: Any) -> Any:
-            return trace.admit(x).stand_in if isinstance(x, Handle) else x  # type: ignore[arg-type]
+        def stand_in(place: int) -> Handle:
+            tensor = trace.admit(given.tensors[place]).stand_in
+            if place in given.arrays:
+                return trace.precision.argument(tensor, given.arrays[place])
+            return tensor
 
-        given = (*args, *named.values())
-        trace.locals["takes numbers"] = any(type(x) in (int, float) for x in given)
-        was_training = state.training
-        state.trace, state.symbolic = trace, True
         try:
-            args = _map_tuples(args, stand_in)
-            result = self.function(*args, **{k: _map_tuples(x, stand_in) for k, x in named.items()})
-            self._check_result(result)
+            state.trace, state.symbolic = trace, True
+            substitute = Substitution(given, stand_in)
+            args, named = tuple(map(substitute, args)), {k: substitute(x) for k, x in named.items()}
+            trace.locals["takes numbers"] = any(type(x) in (int, float) for x in substitute.leaves)
+            watcher = Watcher((type(x).__name__, x) for x in substitute.leaves)
+            trace.assume = watcher.reads.assume
+            result = watcher.run(self.function, *args, **named)
+            self._check_arguments(substitute)
+            self._check_result(trace, result)
         finally:
             state.trace, state.symbolic = None, False
-        kept = Reach(roots)
-        escaped = [x for x in trace.own.values() if x in kept]
-        replay = Replay(trace, len(call.tensors), result, escaped, settings)
+        reach = Reach([self.function, *substitute.leaves, *watcher.reads.stored()])
+        escaped = [x for x in trace.own.values() if x in reach]
+        replay = Replay(trace, len(given.tensors), result, escaped, settings)
         if (training := state.training) != was_training:
-            replay.effects.append(lambda: setattr(state, "training", training))
-        replay.routes = before.routes_to(trace.outsiders[k].tensor for k in trace.captured)
-        tensors = [x.grad_of.tensor._grad if x.grad_of else x.tensor for x in trace.outsiders]
-        return replay, tensors  # type: ignore[return-value]
+            replay.effects.append(functools.partial(setattr, state, "training", training))
+        guards, replay.stores = watcher.reads.outcome()
+        replay.guards = Guards([*guards, *_unwatched_routes(trace, watcher, reach)])
+        return replay, trace.tensors(), watcher.reads.streams
 
-    def _check_result(self, result: Any) -> None:
-        trace = state.trace
-        assert trace is not None
+    def _check_arguments(self, substitute: Substitution) -> None:
+        if (container := substitute.changed()) is not None:
+            raise JitError(
+                f"jit: {self.name} changes a {type(container).__name__} among its arguments, "
+                "which the caller would not see. Change a copy of it, and return what is needed"
+            )
 
+    def _check_result(self, trace: Trace, result: Any) -> None:
         def check(leaf: Any) -> Any:
             if isinstance(leaf, Handle):
-                trace.stand_in(leaf)  # type: ignore[arg-type]
+                trace.stand_in(leaf)
             elif any(id(x) in trace.own for x in Reach([leaf]).objects.values()):
                 raise JitError(
                     f"jit: {self.name} returned tensors inside a {type(leaf).__name__}. Return "
@@ -189,23 +171,70 @@ class _Compiled:
 
         map_leaves(result, check)
 
-    def _note_escape(self) -> None:
-        """A step that stores a tensor outside, or moves one, does more than a replay could."""
-        self.escapes += 1
-        if self.escapes == ESCAPES_BEFORE_WARNING:
-            warnings.warn(
-                f"jit: {self.name} stores a tensor outside itself, so it is traced again on "
-                "every call. Return the tensor, or assign() it to one that exists",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+    def _keep(self, key: Hashable, given: Arguments, replay: Replay, streams: list[str]) -> None:
+        """Keep a new trace if it can be used again, and say so if none ever can."""
+        older = [(x, x.guards.broken()) for x in self.replays.get(key) or ()]
+        # A flag may come back. A layer or a tensor that was replaced would only be kept alive.
+        variants = [x for x, broken in older if all(is_plain(guard.expected) for guard in broken)]
+        # A function that changes what it has read does something else on its next call.
+        changed = replay.guards.broken()
+        if not (replay.escaped or changed or streams):
+            variants.insert(0, replay)
+            # A key holds ids, so it must go when their objects do, or else keep those alive.
+            forget = functools.partial(_forget, self.replays, key)
+            replay.arguments = [
+                weakref.ref(x, forget) if type(x).__weakrefoffset__ else x
+                for x in given.objects.values()
+            ]
+        self.replays.put(key, variants[:MOST_VARIANTS])
 
-    def _check(self, old: Replay, new: Replay) -> None:
+        causes = changed or [x for _, broken in older[:1] for x in broken if is_plain(x.expected)]
+        if replay.escaped or any(isinstance(guard.expected, Handle) for guard in changed):
+            self.escapes += 1
+            if self.escapes == ESCAPES_BEFORE_WARNING:
+                advice = "Return the tensor, or assign() it to one that exists"
+                self._warn("stores a tensor outside itself", advice)
+        elif names := streams or [guard.name for guard in causes]:
+            self.retraces += 1
+            if self.retraces == RETRACES_BEFORE_WARNING:
+                advice = "Pass what changes in a Tensor, or move that code out of the function"
+                self._warn(f"reads {names[0]}, which keeps changing", advice)
+
+    def _warn(self, cause: str, advice: str) -> None:
+        level, frame = 1, sys._getframe()
+        while frame.f_back and frame.f_globals.get("__package__") == __package__:
+            level, frame = level + 1, frame.f_back
+        message = f"jit: {self.name} {cause}, so it is traced again on every call. {advice}"
+        warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+    def _check(
+        self,
+        old: Replay,
+        given: Arguments,
+        args: tuple[Any, ...],
+        named: dict[str, Any],
+        settings: Settings,
+    ) -> Any:
+        new, tensors, _ = self._trace(given, args, named, settings)
         if not old.agrees_with(new):
             raise JitError(
-                f"UOP_JIT_CHECK: {self.name} now traces differently, so a Python value that it "
-                "reads has changed. Pass that value as an argument, or hold it in a Tensor"
+                f"UOP_JIT_CHECK: {self.name} now traces differently, so it reads something that "
+                "cannot be guarded, such as a file. Pass that as an argument"
             )
+        return new.run(tensors, settings.debug, perf_counter(), ())
+
+
+def _unwatched_routes(trace: Trace, watcher: Watcher, reach: Reach) -> list[Guard]:
+    """Guards on the way to each tensor that was found by an optimizer, or other unwatched code."""
+    reads = watcher.reads
+    captured = [trace.outsiders[k].tensor for k in trace.captured]
+    handed = Reach(reads.handed.values())
+    strays = [x for x in captured if id(x) not in reads.outside and x not in handed]
+    return [*handed.routes_to(captured), *reach.routes_to(strays)]
+
+
+def _forget(replays: Cache[Any], key: Hashable, _: object) -> None:
+    replays.discard(key)
 
 
 def _checking() -> bool:

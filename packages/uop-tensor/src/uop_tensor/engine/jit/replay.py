@@ -1,20 +1,30 @@
-"""A finished trace as a compiled step: what to feed it, and where its results go."""
+"""A finished trace as a compiled step: what to feed it, and where its results go.
+
+Tensors from outside are numbered as in the trace: the arguments, then the others as they were met.
+The plan's outputs are numbered too. A replay is little more than tables between the two:
+
+    the plan reads     some of: the outsiders' data, what the host reads on each call, constants
+    the plan gives     the results, the new values of what was assigned, and the gradients left
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from uop_ir import DType
 from uop_tensor.engine import random
 from uop_tensor.engine.handle import Handle, point, state, wrap
-from uop_tensor.engine.jit.captures import Routes
+from uop_tensor.engine.interrupts import finish
+from uop_tensor.engine.jit.arguments import status
 from uop_tensor.engine.jit.exchange import Segments
+from uop_tensor.engine.jit.guards import Guards
 from uop_tensor.engine.jit.trace import Outsider, Trace
+from uop_tensor.engine.jit.trees import map_leaves
 from uop_tensor.engine.memory import Block
 from uop_tensor.engine.realize import end_step, realize
 from uop_tensor.engine.run import Step, array_of, find_step
@@ -23,143 +33,173 @@ from uop_tensor.errors import JitError
 
 if TYPE_CHECKING:
     from uop_ir import Settings
-    from uop_tensor.tensor import Tensor
+
+Store = Callable[[], Callable[[], None]]  # prepares a change of Python state, and gives it
 
 
-class Slot(NamedTuple):
-    """Stands in a result for the k-th of its tensors."""
+class Slot:
+    """Stands in the function's result for the k-th of its tensors."""
+
+    def __init__(self, k: int) -> None:
+        self.k = k
+
+    def __repr__(self) -> str:
+        return f"Slot({self.k})"
+
+
+@dataclass
+class Outputs:
+    """The values that the plan must compute, numbered, and what becomes of each."""
+
+    values: dict[Value, int]
+    results: list[int]
+    assigned: list[tuple[int, int, bool]]  # an outsider, its new value, whether that is a parameter
+    grads: list[tuple[int, int | None]]  # an outsider, and its new gradient
+
+
+def _outputs_of(trace: Trace, returned: list[Value], escaped: list[Handle]) -> Outputs:
+    outputs = Outputs({}, [], [], [])
+
+    def number(value: Value) -> int:
+        return outputs.values.setdefault(value, len(outputs.values))
+
+    for x in trace.outsiders:
+        if x.assigned:
+            new = x.stand_in._value
+            outputs.assigned.append((x.position, number(new), new.leaf is not None))
+    for x in trace.outsiders:
+        if x.grad_changed:
+            grad = _grad_to_keep(x)
+            outputs.grads.append((x.position, None if grad is None else number(grad._value)))
+    outputs.results = [*map(number, returned)]
+    for tensor in escaped:
+        number(tensor._value)
+    for value in trace.wanted:  # nobody takes these, but their checks must be made
+        if value.block is None and value.op is not None:
+            number(value)
+    return outputs
+
+
+def _grad_to_keep(outsider: Outsider) -> Handle | None:
+    """A gradient that the step made afresh and then used up is not worth storing."""
+    return None if outsider.assigned and not outsider.grad_read else outsider.stand_in._grad
+
+
+class History(NamedTuple):
+    """How result number `k` was computed from the inputs at `places`, for a later `backward`."""
 
     k: int
-
-
-def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested tuples, lists, dicts and dataclasses, with each leaf changed."""
-    kind: Any = type(tree)
-    if kind is Slot or isinstance(tree, Handle):
-        return change(tree)
-    if isinstance(tree, tuple | list):
-        items = [map_leaves(x, change) for x in tree]
-        return kind(*items) if hasattr(tree, "_fields") else kind(items)
-    if isinstance(tree, dict):
-        copy = tree.copy()
-        copy.update({key: map_leaves(x, change) for key, x in tree.items()})
-        return copy
-    if hasattr(kind, "__dataclass_fields__"):
-        copy = object.__new__(kind)
-        for name in (field.name for field in dataclasses.fields(kind)):
-            object.__setattr__(copy, name, map_leaves(getattr(tree, name), change))
-        return copy
-    return change(tree)
-
-
-def status(value: Value) -> int:
-    """0 for a plain value, 1 for one with a history, 2 for a parameter's."""
-    return 2 if value.leaf is not None else value.tracked
+    recipe: Recipe
+    places: list[int]
 
 
 class Replay:
-    """Outsiders are numbered as in the trace: the arguments, then the others as they were met.
-
-    The plan's inputs are some of those, host data, and constants. Its outputs are the results, the
-    new values of what was assigned, and the gradients that may still be needed.
-    """
-
     def __init__(
-        self, trace: Trace, arguments: int, result: Any, escaped: list[Tensor], settings: Settings
+        self, trace: Trace, arguments: int, result: Any, escaped: list[Handle], settings: Settings
     ) -> None:
-        returned: dict[int, Tensor] = {}
-
-        def slot(leaf: Any) -> Any:
-            if not isinstance(leaf, Handle):
-                return leaf
-            returned.setdefault(id(leaf), trace.stand_in(leaf))  # type: ignore[arg-type]
-            return Slot(list(returned).index(id(leaf)))
-
-        self.shape_of_result = map_leaves(result, slot)
-        outsiders = trace.outsiders
-        self._note_outsiders(trace, arguments)
-        roots: dict[Value, int] = {}
-
-        def output(value: Value) -> int:
-            return roots.setdefault(value, len(roots))
-
-        self.assigned = [
-            (x.position, output(x.stand_in._value), x.stand_in._value.leaf is not None)
-            for x in outsiders
-            if x.assigned
-        ]
-        self.grads = [
-            (x.position, None if (grad := _grad_to_keep(x)) is None else output(grad._value))
-            for x in outsiders
-            if x.grad_written
-        ]
-        self.results = [output(x._value) for x in returned.values()]
-        self.escaped = [(x, output(x._value)) for x in escaped]
-        for value in trace.wanted:
-            if value.block is None and value.op is not None:
-                output(value)
-        self.types = [x.type for x in roots]
-        self.walk = walk = Walk([*roots, *(x for made in trace.exchanges for x in made.sent)])
-        self.step: Step | Segments | None
-        if trace.exchanges:
-            self.step = Segments(walk, list(roots), trace.exchanges, settings)
-            self.operands = self.step.operands
-        else:
-            self.step, self.operands = find_step(walk, settings) if roots else (None, [])
-        # Each operand's place in the list of the outsiders' values, host data and constants.
-        given = [*(x.placeholder for x in outsiders), *(value for value, _ in trace.host)]
-        place = {value: k for k, value in enumerate(given)}
-        fixed = [x for x in self.operands if x not in place]
-        self.constants = [Value(x.type, block=x.block or Block(array_of(x))) for x in fixed]
-        place |= {value: len(given) + k for k, value in enumerate(fixed)}
-        self.feed = [place[x] for x in self.operands]
-        self.host: list[tuple[Callable[[], Any], DType]] = [(f, x.type[0]) for x, f in trace.host]
+        self.guards = Guards()
+        self.stores: Sequence[Store] = ()
         self.effects = trace.effects
-        self.routes = Routes([], [])
-        self._note_history([x._value for x in returned.values()], outsiders, place)
+        self.arguments: list[object] = []  # what the key's ids stand for
+        self._note_outsiders(trace, arguments)
+        returned = self._note_result(trace, result)
+        self.outputs = _outputs_of(trace, returned, escaped)
+        self.types = [x.type for x in self.outputs.values]
+        self.escaped = [(x, self.outputs.values[x._value]) for x in escaped]
+        self.writes = bool(self.outputs.assigned or self.outputs.grads or escaped)
+        places = self._note_inputs(trace, self._compile(trace, settings))
+        self._note_histories(trace, returned, places)
 
     def _note_outsiders(self, trace: Trace, arguments: int) -> None:
-        outsiders = trace.outsiders
-        self.others = [
-            x.grad_of.position if x.grad_of else weakref.ref(x.tensor)
-            for x in outsiders[arguments:]
-        ]
-        found = [x for x in outsiders[arguments:] if not x.grad_of]
-        self.statuses = [(x.position, status(x.tensor._value)) for x in found]
-        self.captured_ids = frozenset(id(x.tensor) for x in found)
+        """Where a call finds the outsiders that are not arguments, and what must hold of them."""
+        outsiders, others = trace.outsiders, trace.outsiders[arguments:]
+        # A gradient is found through its owner's number, and a captured tensor is itself.
+        self.others = [x.grad_of.position if x.grad_of else weakref.ref(x.tensor) for x in others]
+        captured = [x for x in others if not x.grad_of]
+        self.statuses = [(x.position, status(x.tensor._value)) for x in captured]
+        self.captured_ids = frozenset(id(x.tensor) for x in captured)
         self.also_captured = [
             (k, weakref.ref(outsiders[k].tensor)) for k in trace.captured if k < arguments
         ]
         self.had_grad = [(x.position, x.tensor._grad is not None) for x in outsiders if x.grad_read]
+        self.uses_only_arguments = not (trace.captured or self.had_grad)
 
-    def _note_history(
-        self, returned: list[Value], outsiders: list[Outsider], place: dict[Value, int]
+    def _note_result(self, trace: Trace, result: Any) -> list[Value]:
+        """Keep the result with a `Slot` for each tensor. Gives the values of the slots."""
+        slots: dict[int, Slot] = {}
+        returned: list[Value] = []
+
+        def slot(leaf: Any) -> Any:
+            if isinstance(leaf, Handle) and id(leaf) not in slots:
+                slots[id(leaf)] = Slot(len(returned))
+                returned.append(trace.stand_in(leaf)._value)
+            return slots.get(id(leaf), leaf)
+
+        self.result = map_leaves(result, slot)
+        self.is_flat = type(result) is tuple and list(self.result) == list(slots.values())
+        return returned
+
+    def _compile(self, trace: Trace, settings: Settings) -> list[Value]:
+        """Find or compile the plan. Gives its operands."""
+        roots = list(self.outputs.values)
+        self.walk = Walk([*roots, *(x for made in trace.exchanges for x in made.sent)])
+        self.step: Step | Segments | None = None
+        operands: list[Value] = []
+        if trace.exchanges:
+            self.step = Segments(self.walk, roots, trace.exchanges, settings)
+            operands = self.step.operands
+        elif roots:
+            self.step, operands = find_step(self.walk, settings)
+        return operands
+
+    def _note_inputs(self, trace: Trace, operands: list[Value]) -> dict[Value, int]:
+        """Each call lays out the outsiders' data, the host's and the constants, in that order.
+
+        `feed` has each operand's place in that list. Gives the place of every input.
+        """
+        varying = [*(x.placeholder for x in trace.outsiders), *(x for x, _ in trace.host)]
+        known = set(varying)
+        constants = [x for x in operands if x not in known]
+        places = {value: k for k, value in enumerate([*varying, *constants])}
+        self.feed = [places[x] for x in operands]
+        self.host = [(read, x.type[0].numpy) for x, read in trace.host]
+        self.constants = [x.block or Block(array_of(x)) for x in constants]
+        self.constant_arrays = [block.array for block in self.constants]
+        self.input_types = [x.type for x in places]
+        return places
+
+    def _note_histories(
+        self, trace: Trace, returned: list[Value], places: dict[Value, int]
     ) -> None:
         """A result that rests on parameters which the step leaves alone stays differentiable."""
-        self.history: dict[int, tuple[Recipe, list[int]]] = {}
-        moved = {x.placeholder for x in outsiders if x.assigned}
+        self.histories: list[History] = []
+        moved = {x.placeholder for x in trace.outsiders if x.assigned}
         for k, value in enumerate(returned):
-            if value.tracked:
-                walk = Walk([value])
-                if any(x.tracked and x not in moved for x in walk.inputs):
-                    if any(x not in place for x in walk.inputs):
-                        raise JitError("jit: detach() a result that rests on other ranks' data")
-                    params = params_for(walk.inputs)
-                    recipe = Recipe(list(params.values()), walk.lower(params, detach=True))
-                    self.history[k] = recipe, [place[x] for x in walk.inputs]
+            walk = Walk([value] if value.tracked else [])
+            if any(x.tracked and x not in moved for x in walk.inputs):
+                if any(x not in places for x in walk.inputs):
+                    raise JitError("jit: detach() a result that rests on other ranks' data")
+                params = params_for(walk.inputs)
+                recipe = Recipe(list(params.values()), walk.lower(params, detach=True))
+                self.histories.append(History(k, recipe, [places[x] for x in walk.inputs]))
 
-    def outsiders_for(self, arguments: list[Tensor]) -> list[Tensor] | None:
+    def outsiders_for(self, arguments: list[Handle]) -> list[Handle] | None:
         """The tensors that this call would touch, or None if the trace does not hold for it."""
-        if not self.routes.hold() or not self.captured_ids.isdisjoint(map(id, arguments)):
+        if not self.guards.hold():
+            return None
+        if self.uses_only_arguments:
+            return arguments
+        if not self.captured_ids.isdisjoint(map(id, arguments)):
             return None
         tensors = arguments.copy()
         for source in self.others:
-            tensor = tensors[source]._grad if isinstance(source, int) else source()
+            tensor = tensors[source]._grad if type(source) is int else source()  # type: ignore[operator]
             if tensor is None:
                 return None
             tensors.append(tensor)
         for k, then in self.statuses:
-            if status(tensors[k]._value) != then:
+            value = tensors[k]._value
+            if (2 if value.leaf else value.tracked) != then:  # `status`, without the call
                 return None
         for k, had in self.had_grad:
             if (tensors[k]._grad is not None) != had:
@@ -169,63 +209,78 @@ class Replay:
                 return None
         return tensors
 
-    def __call__(self, tensors: list[Tensor], debug: int, started: float) -> Any:
-        values = [x._value for x in tensors]
-        if (lazy := [x for x in values if x.block is None]) or state.pending:
-            realize(lazy)
+    def run(
+        self, tensors: list[Handle], debug: int, started: float, stores: Sequence[Store]
+    ) -> Any:
+        """Run the plan on `tensors`, and then make all of the step's changes, or none."""
+        values, arrays = [], []
+        for tensor in tensors:
+            value = tensor._value
+            values.append(value)
+            if (block := value.block) is not None:
+                arrays.append(block.array)
+        if len(arrays) < len(values) or state.pending:
+            realize([x for x in values if x.block is None])
+            arrays = [*map(array_of, values)]
         try:
             for read, dtype in self.host:
-                array = np.array(read(), dtype.numpy)
-                values.append(Value((dtype, array.shape), block=Block(array.reshape(-1))))
-            values += self.constants
-            arrays = [values[k].block.array for k in self.feed]  # type: ignore[union-attr]
-            blocks = self.step(arrays, debug, started) if self.step else []
+                arrays.append(np.array(read(), dtype).ravel())
+            arrays += self.constant_arrays
+            step = self.step
+            blocks = step([*map(arrays.__getitem__, self.feed)], debug, started) if step else []
+            if self.writes or self.effects or stores:
+                write = partial(self._write, tensors, blocks)
+                finish([write, *self.effects, *[prepare() for prepare in stores]])
+            else:
+                end_step()
         except BaseException:
-            random.take_back()
+            random.take_back()  # which finds nothing to do if the step has ended
             raise
-        end_step()
-        self._write(tensors, blocks)
-        results = [wrap(Value(self.types[k], block=blocks[k])) for k in self.results]
-        for k, (recipe, places) in self.history.items():
-            value = results[k]._value
-            value.op, value.src, value.tracked = recipe, tuple([values[j] for j in places]), True
-            value.trim_history()
-        for effect in self.effects:
-            effect()
-        if type(self.shape_of_result) is Slot:
+        results: list[Handle] = []
+        for k in self.outputs.results:
+            results.append(wrap(Value(self.types[k], None, (), False, 0, blocks[k])))
+        if self.histories:
+            self._give_histories(results, values, arrays)
+        if type(self.result) is Slot:
             return results[0]
-        return map_leaves(self.shape_of_result, lambda x: results[x.k] if type(x) is Slot else x)
+        if self.is_flat:
+            return tuple(results)
+        return map_leaves(self.result, lambda x: results[x.k] if type(x) is Slot else x)
 
-    def _write(self, tensors: Sequence[Tensor], blocks: list[Block]) -> None:
+    def _write(self, tensors: list[Handle], blocks: list[Block]) -> None:
         types = self.types
-        for k, output, is_parameter in self.assigned:
-            point(tensors[k], Value(types[output], block=blocks[output]), is_parameter)
-        for k, grad in self.grads:
+        for k, output, is_parameter in self.outputs.assigned:
+            point(
+                tensors[k], Value(types[output], None, (), False, 0, blocks[output]), is_parameter
+            )
+        for k, grad in self.outputs.grads:
             tensors[k]._grad = (
                 None if grad is None else wrap(Value(types[grad], block=blocks[grad]))
             )
         for tensor, output in self.escaped:
-            point(
-                tensor, Value(types[output], block=blocks[output]), tensor._value.leaf is not None
-            )
+            point(tensor, Value(types[output], block=blocks[output]))
             tensor._grad = None
+        end_step()
+
+    def _give_histories(
+        self, results: list[Handle], values: list[Value], arrays: list[Any]
+    ) -> None:
+        blocks = [*map(Block, arrays[len(values) : len(values) + len(self.host)]), *self.constants]
+        types = self.input_types[len(values) :]
+        inputs = values + [Value(t, block=block) for t, block in zip(types, blocks, strict=True)]
+        for k, recipe, places in self.histories:
+            value = results[k]._value
+            value.op, value.src, value.tracked = recipe, tuple([inputs[j] for j in places]), True
+            value.trim_history()
 
     def agrees_with(self, other: Replay) -> bool:
         """Whether another trace of the same call does the same thing."""
+        return self._summary() == other._summary()
 
-        def summary(replay: Replay) -> list[Any]:
-            graphs = replay.walk.lower(params_for(replay.walk.inputs))
-            data = [array_of(x).tobytes() for x in replay.constants if replay.step]
-            inputs = replay.feed[: len(replay.walk.inputs)]
-            constant = len(replay.constants) - (len(replay.feed) - len(inputs))
-            others = [x if isinstance(x, int) else id(x()) for x in replay.others]
-            writes = replay.assigned, replay.grads, replay.results
-            return [graphs, inputs, data[:constant], others, writes, replay.shape_of_result]
-
-        mine, theirs = summary(self), summary(other)
-        return mine[:-1] == theirs[:-1] and repr(mine[-1]) == repr(theirs[-1])
-
-
-def _grad_to_keep(outsider: Outsider) -> Tensor | None:
-    """A gradient that the step made afresh and then used up is not worth storing."""
-    return None if outsider.assigned and not outsider.grad_read else outsider.stand_in._grad
+    def _summary(self) -> list[Any]:
+        graphs = self.walk.lower(params_for(self.walk.inputs))
+        data = [x.block.array.tobytes() for x in self.walk.inputs if x.block is not None]
+        inputs = self.feed[: len(self.walk.inputs)]
+        others = [x if isinstance(x, int) else id(x()) for x in self.others]
+        writes = self.outputs.assigned, self.outputs.grads, self.outputs.results
+        return [graphs, inputs, data, others, writes, repr(self.result)]

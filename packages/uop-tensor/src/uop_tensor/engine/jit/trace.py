@@ -7,42 +7,51 @@ nothing, and afterwards the stand-ins say what the step reads, assigns and leave
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
+from operator import call
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from uop_ir import DType, dtypes
-from uop_tensor.engine.handle import wrap
+from uop_tensor.engine.handle import Handle, unwatched, wrap
+from uop_tensor.engine.jit.exchange import Exchange
+from uop_tensor.engine.jit.precision import Precision
 from uop_tensor.engine.random import next_key
 from uop_tensor.engine.value import Leaf, Value
 from uop_tensor.errors import JitError
 
 if TYPE_CHECKING:
-    from uop_tensor.engine.jit.exchange import Exchange
-    from uop_tensor.tensor import Tensor
+    from uop_tensor.engine.handle import H
 
 
 class Outsider:
     """A tensor from outside: an argument, one that is captured, or the gradient of either."""
 
-    def __init__(self, tensor: Tensor, position: int) -> None:
+    def __init__(self, tensor: Handle, position: int) -> None:
         self.tensor, self.position = tensor, position
         real = tensor._value
         self.placeholder = Value(real.type, tracked=real.tracked)
-        self.stand_in = wrap(self.placeholder)
+        self.stand_in: Any = wrap(self.placeholder)
         if real.leaf is not None:
             self.placeholder.leaf = Leaf(self.stand_in)
         self.grad_of: Outsider | None = None
         self.grad_read = self.grad_written = False
+        self.grad_given: Value | None = None  # the placeholder for the gradient that it came with
 
     @property
     def assigned(self) -> bool:
         return self.stand_in._value is not self.placeholder
 
+    @property
+    def grad_changed(self) -> bool:
+        """Whether the gradient was replaced, or assigned as in `p.grad.assign(...)`."""
+        grad = self.stand_in._grad
+        return self.grad_written or (grad is not None and grad._value is not self.grad_given)
+
 
 class Trace:
     def __init__(self) -> None:
-        self.own: dict[int, Tensor] = {}  # by id, each tensor made during the trace
+        self.own: dict[int, Handle] = {}  # by id, each tensor made during the trace
         self.outsiders: list[Outsider] = []
         self.known: dict[int, Outsider] = {}  # by the id of the tensor, and of its stand-in
         self.captured: set[int] = set()  # the positions of those that the function found itself
@@ -51,22 +60,28 @@ class Trace:
         self.exchanges: list[Exchange] = []
         self.locals: dict[Any, Any] = {}  # for layers and optimizers to keep notes in
         self.wanted: list[Value] = []  # asked to be realized, so their checks must be made
+        self.precision = Precision()
+        self.assume: Callable[[Callable[[], Any]], Any] = call  # `jit` makes this guard the answer
 
-    def admit(self, tensor: Tensor) -> Outsider:
+    def tensors(self) -> list[Handle]:
+        """The outsiders themselves."""
+        return [x.grad_of.tensor._grad if x.grad_of else x.tensor for x in self.outsiders]
+
+    def admit(self, tensor: Handle) -> Outsider:
         if (outsider := self.known.get(id(tensor))) is None:
             outsider = Outsider(tensor, len(self.outsiders))
             self.outsiders.append(outsider)
             self.known[id(tensor)] = self.known[id(outsider.stand_in)] = outsider
         return outsider
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
+    def stand_in(self, tensor: H) -> H:
         if id(tensor) in self.own:
             return tensor
         outsider = self.admit(tensor)
         self.captured.add(outsider.position)
         return outsider.stand_in
 
-    def grad_of(self, tensor: Tensor) -> Tensor | None:
+    def grad_of(self, tensor: Handle) -> Any:
         holder = self.stand_in(tensor)
         outsider = self.known.get(id(holder))
         if outsider is not None and not (outsider.grad_read or outsider.grad_written):
@@ -74,17 +89,18 @@ class Trace:
             if (grad := outsider.tensor._grad) is not None:
                 inner = Outsider(wrap(grad._value.alias()), len(self.outsiders))
                 inner.grad_of, holder._grad = outsider, wrap(inner.placeholder)
+                outsider.grad_given = inner.placeholder
                 self.outsiders.append(inner)
         return holder._grad
 
-    def set_grad(self, tensor: Tensor, grad: Tensor | None) -> None:
+    def set_grad(self, tensor: Handle, grad: Handle | None) -> None:
         holder = self.stand_in(tensor)
         holder._grad = None if grad is None else self.stand_in(grad)
         if (outsider := self.known.get(id(holder))) is not None:
             outsider.grad_written = True
 
     def host_input(self, read: Callable[[], Any], dtype: DType) -> Value:
-        shape = (2,) if read is next_key and dtype is dtypes.i32 else np.shape(read())
+        shape = (2,) if read is next_key and dtype is dtypes.i32 else np.shape(unwatched(read))
         self.host.append((Value((dtype, shape)), read))
         return self.host[-1][0]
 
