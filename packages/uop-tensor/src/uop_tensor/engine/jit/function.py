@@ -23,7 +23,7 @@ from uop_tensor.engine.cache import Cache
 from uop_tensor.engine.handle import Handle, state
 from uop_tensor.engine.jit.arguments import Arguments, Substitution
 from uop_tensor.engine.jit.captures import Reach
-from uop_tensor.engine.jit.guards import Guard, Guards, is_plain
+from uop_tensor.engine.jit.guards import Guard, Guards
 from uop_tensor.engine.jit.replay import Replay
 from uop_tensor.engine.jit.trace import Trace
 from uop_tensor.engine.jit.trees import map_leaves
@@ -175,7 +175,7 @@ class _Compiled:
         """Keep a new trace if it can be used again, and say so if none ever can."""
         older = [(x, x.guards.broken()) for x in self.replays.get(key) or ()]
         # A flag may come back. A layer or a tensor that was replaced would only be kept alive.
-        variants = [x for x, broken in older if all(is_plain(guard.expected) for guard in broken)]
+        variants = [x for x, broken in older if all(guard.is_on_plain_values for guard in broken)]
         # A function that changes what it has read does something else on its next call.
         changed = replay.guards.broken()
         if not (replay.escaped or changed or streams):
@@ -188,8 +188,8 @@ class _Compiled:
             ]
         self.replays.put(key, variants[:MOST_VARIANTS])
 
-        causes = changed or [x for _, broken in older[:1] for x in broken if is_plain(x.expected)]
-        if replay.escaped or any(isinstance(guard.expected, Handle) for guard in changed):
+        causes = changed or [x for _, broken in older[:1] for x in broken if x.is_on_plain_values]
+        if replay.escaped or any(isinstance(x, Handle) for g in changed for x in g.subjects):
             self.escapes += 1
             if self.escapes == ESCAPES_BEFORE_WARNING:
                 advice = "Return the tensor, or assign() it to one that exists"

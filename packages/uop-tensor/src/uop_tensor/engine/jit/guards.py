@@ -10,7 +10,7 @@ Nearly all of these functions are C, so that checking a guard takes some tens of
 from __future__ import annotations
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
 from operator import call, is_
 from types import MethodType
@@ -28,6 +28,15 @@ class Guard(NamedTuple):
     name: str  # for messages
     read: Callable[[], Any]
     expected: Any
+    items: Sequence[Any] = ()  # for a guard on all of a container, what that held
+
+    @property
+    def subjects(self) -> Sequence[Any]:
+        return self.items or [self.expected]
+
+    @property
+    def is_on_plain_values(self) -> bool:
+        return all(x is MISSING or is_plain(x) for x in self.subjects)
 
     def holds(self) -> bool:
         try:

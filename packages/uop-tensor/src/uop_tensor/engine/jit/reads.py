@@ -203,8 +203,9 @@ class Reads:
         return self._before[id(container)]
 
     def _unchanged(self, container: Any) -> Guard:
-        read = partial(has_contents, base_of(container), container, self._first_contents(container))
-        return Guard(self.name_of(container), read, True)
+        items = self._first_contents(container)
+        read = partial(has_contents, base_of(container), container, items)
+        return Guard(self.name_of(container), read, True, items)
 
     def grow(self, log: Any) -> None:
         """`log` is appended to. Unless it is also read, that is a side effect like `print`."""
