@@ -60,13 +60,42 @@ class Sign(nn.Optimizer):
         return [(p, p - self.lr * p.grad.sign()) for p in self.params]
 
 
+class WarmAdam(nn.AdamW):
+    """It reads the count of steps, and a setting."""
+
+    def updates(self):
+        for old, new in super().updates():
+            yield old, old + (new - old) * (self.t + 1) / (self.t + 2) * self.b1
+
+
+class Plain:
+    """No subclass of ours: its state is tensors, which it assigns."""
+
+    def __init__(self, params):
+        self.params, self.lr, self.t = params, 0.05, Tensor(0.0)
+        self.sums = [p.zeros_like() for p in params]
+
+    def zero_grad(self):
+        for p in self.params:
+            p.grad = None
+
+    def step(self, loss):
+        self.t.assign(self.t + 1)
+        for p, total in zip(self.params, self.sums, strict=True):
+            total.assign(total + p.grad.square())
+            p.assign(p - self.lr * p.grad / (total / self.t + 1e-3).sqrt())
+
+
 OPTIMIZERS = {
     "adamw": lambda ps: nn.AdamW([{"params": ps[:2], "lr": 0.03}, {"params": ps[2:]}], wd=0.1),
     "adam": lambda ps: nn.Adam(ps, 0.01, wd=0.1),
     "sgd": lambda ps: nn.SGD(ps, 0.1, 0.9, wd=0.01, nesterov=True),
+    "rmsprop": lambda ps: nn.RMSprop(ps, momentum=0.5, centered=True),
     "own": lambda ps: Sign(ps, 0.01),
+    "subclass": WarmAdam,
+    "plain": Plain,
 }
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("adam", "sgd", "own")]
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in list(OPTIMIZERS)[1:]]
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", *SLOW])

@@ -112,6 +112,8 @@ OPTIMIZERS = {
     "SGD-nesterov": {"lr": 0.05, "momentum": 0.8, "weight_decay": 0.1, "nesterov": True},
     "AdamW": {"lr": 0.05, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1},
     "Adam": {"lr": 0.05, "weight_decay": 0.1},
+    "RMSprop": {"lr": 0.05},
+    "RMSprop-all": {"alpha": 0.9, "weight_decay": 0.1, "momentum": 0.5, "centered": True},
 }
 
 
@@ -146,20 +148,44 @@ def test_optimizer(name, wrap):
 
 
 SCHEDULES = {
-    "CosineAnnealingLR": (7, 0.01),
-    "LinearLR": (0.1, 0.9, 4),
-    "LambdaLR": (lambda step: 0.9**step,),
+    "CosineAnnealingLR": lambda m, opt: [m.CosineAnnealingLR(opt, 7, 0.01)],
+    "LinearLR": lambda m, opt: [m.LinearLR(opt, 0.1, 0.9, 4)],
+    "LambdaLR": lambda m, opt: [m.LambdaLR(opt, lambda step: 0.9**step)],
+    "StepLR": lambda m, opt: [m.StepLR(opt, 3, 0.5)],
+    "StepLR-chained": lambda m, opt: [
+        m.LinearLR(opt),
+        m.StepLR(opt, 3),
+        m.CosineAnnealingLR(opt, 20, 1e-5),
+    ],
+    "OneCycleLR": lambda m, opt: [m.OneCycleLR(opt, 2.0, 12)],
+    "OneCycleLR-groups": lambda m, opt: [
+        m.OneCycleLR(opt, [1, 3], None, 3, 5, 0.2, "linear", three_phase=True)
+    ],
+    "SequentialLR": lambda m, opt: [
+        m.SequentialLR(
+            opt, [m.LinearLR(opt, 0.1), m.CosineAnnealingLR(opt, 6), m.StepLR(opt, 2)], [3, 8]
+        )
+    ],
 }
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_schedule(name):
-    their_opt = optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.5)
-    theirs = getattr(lr, name)(their_opt, *SCHEDULES[name])
-    ours = getattr(nn, name)(nn.SGD([Tensor([0.0], requires_grad=True)], 0.5), *SCHEDULES[name])
-    for _ in range(12):
-        assert ours.get_last_lr() == pytest.approx(theirs.get_last_lr())
-        their_opt.step(), theirs.step(), ours.step()
+    """With two groups, one of whose rates is halved by hand on the way."""
+
+    def history(make, optimizers, module):
+        a, b = (make([0.0], requires_grad=True) for _ in "ab")
+        opt = optimizers.SGD([{"params": [a]}, {"params": [b], "lr": 0.2}], lr=0.5)
+        schedules, found = SCHEDULES[name](module, opt), []
+        for step in range(12):
+            found += [group[key] for group in opt.param_groups for key in ("lr", "momentum")]
+            if step == 9:
+                opt.param_groups[0]["lr"] /= 2
+            for each in (opt, *schedules):
+                each.step()
+        return found
+
+    assert history(Tensor, nn, nn) == pytest.approx(history(torch.tensor, optim, lr))
 
 
 @pytest.mark.parametrize("order", [1, 3, math.inf])

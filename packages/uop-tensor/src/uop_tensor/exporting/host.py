@@ -1,15 +1,21 @@
 """The Python half of a step, as graph.
 
-Around each call of a jitted step, Python reads learning rates, counts Adam's steps and draws keys
-for dropout. An exported step has no Python, so each such number is lifted into a tensor that is
-saved with the weights, and what Python would compute from it is recorded with the rest. Anything
-else that Python would have to do is refused.
+Around each call of a jitted step, Python reads learning rates, counts steps and draws keys for
+dropout. An exported step has no Python, so each `Variable` is lifted into a tensor that is saved
+with the weights, and Python's work on it is recorded with the rest:
+
+    under jit, Python would                  the exported step
+    call a Formula before the step           applies the formula to the lifted tensors
+    call an Increment after the step         assigns to the lifted tensor
+    draw a key                               hashes the lifted seed and counter, and counts the draw
+
+Any other work for Python is refused.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,17 +28,16 @@ from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Value
 from uop_tensor.errors import ExportError
 from uop_tensor.internal import adopt
-from uop_tensor.nn import rules
-from uop_tensor.nn.optimizer import Hyperparameters
+from uop_tensor.nn.variables import Formula, Increment, Variable
 from uop_tensor.tensor import Tensor
 
 
-class Lifted(NamedTuple):
-    """A tensor that stands for `owner.attribute`."""
+def _seed_and_counter() -> list[Any]:
+    seed, counter = random.kernel_state()
+    return [dtypes.i64.convert(seed), counter]
 
-    tensor: Tensor
-    owner: object
-    attribute: str
+
+_GENERATOR = Variable(None, "random", dtypes.i64, _seed_and_counter)
 
 
 class StandaloneTrace(Trace):
@@ -40,81 +45,70 @@ class StandaloneTrace(Trace):
 
     def __init__(self) -> None:
         super().__init__()
-        self.lifted: dict[tuple[int, str], Lifted] = {}
-        self._adam_tables: dict[Hashable, Tensor] = {}
+        # By its owner's id and its attribute: each variable met so far, and the tensor for it.
+        self.lifted: dict[tuple[int, str], tuple[Variable, Tensor]] = {}
         self._draws = 0
 
     def host_input(self, read: Callable[[], Any], dtype: DType) -> Value:
-        method, owner, args = _taken_apart(read)
+        """The graph of what Python would compute before each call."""
         with no_grad():
             if read is random.next_key:
-                self._draws += 1
-                data = apply(_key, (self._generator(),), self._draws - 1)
-            elif method is rules.AdamW._coefficients:
-                data = self._adam(owner, *args)
-            elif method is rules._sgd_coefficients:
-                data = _stacked(self._rate(args[0]), *read()[1:])
-            elif isinstance(owner, Hyperparameters):
-                data = self._rate(owner) if args == ("lr",) else _stacked(read())[0]
+                data = self._draw_key()
+            elif isinstance(read, Formula):
+                data = self._evaluate(read)
             else:
                 raise ExportError(f"export: the function asks Python for data on each call: {read}")
             return value_of(data.cast(dtype))
 
     def finish(self) -> None:
-        """Record what would follow a call: counts move on."""
+        """Record what Python would do after each call."""
         if self._draws:
-            self._generator().assign(self._generator() + adopt(np.array([0, self._draws])))
+            self._add(_GENERATOR, [0, self._draws])
         for effect in self.effects:
-            method, owner, args = _taken_apart(effect)
-            if method is not rules.AdamW._count:
+            if not isinstance(effect, Increment):
                 raise ExportError(
-                    f"export: {type(owner).__name__} runs Python after each step. Leave a schedule "
-                    "out of the function, and set the learning rate in the weights from C"
+                    "export: the function runs Python after each step. Leave a schedule out of "
+                    "the function, and set the learning rate in the weights from C"
                 )
-            taken = np.isin(np.arange(len(owner.steps)), args[0]).astype(np.int64)
-            self._steps(owner).assign(self._steps(owner) + adopt(taken))
+            self._add(effect.counts, effect.amounts)
 
-    def _lift(self, owner: object, attribute: str, data: Any, dtype: DType) -> Tensor:
-        if (id(owner), attribute) not in self.lifted:
-            tensor = adopt(np.array(data, dtype.numpy))
-            del self.own[id(tensor)]  # so it counts as captured
-            self.lifted[id(owner), attribute] = Lifted(tensor, owner, attribute)
-        return self.lifted[id(owner), attribute].tensor
+    def _tensor_for(self, variable: Variable) -> Tensor:
+        key = id(variable.owner), variable.attribute
+        if key not in self.lifted:
+            tensor = adopt(np.array(variable.read(), variable.dtype.numpy))
+            del self.own[id(tensor)]  # a tensor that the trace did not make becomes a weight
+            self.lifted[key] = variable, tensor
+        return self.lifted[key][1]
 
-    def _generator(self) -> Tensor:
-        seed, counter = random.kernel_state()
-        return self._lift(None, "random", [dtypes.i64.convert(seed), counter], dtypes.i64)
+    def _add(self, counts: Variable, amounts: Sequence[int]) -> None:
+        tensor = self._tensor_for(counts)
+        tensor.assign(tensor + adopt(np.array(amounts, np.int64)))
 
-    def _steps(self, opt: rules.AdamW) -> Tensor:
-        return self._lift(opt, "steps", opt.steps, dtypes.i64)
+    def _draw_key(self) -> Tensor:
+        key = apply(_key, (self._tensor_for(_GENERATOR),), self._draws)
+        self._draws += 1
+        return key
 
-    def _rate(self, group: Hyperparameters) -> Tensor:
-        table = group if "lr" in group or group.defaults is None else group.defaults
-        return self._lift(table, "lr", table.stored("lr"), dtypes.f64)
-
-    def _adam(self, opt: rules.AdamW, group: Hyperparameters, i: int, ahead: int) -> Tensor:
-        """Row `i` of a table with every parameter's coefficients, which is one small kernel."""
-        key = (id(opt), id(group), ahead)
-        if key not in self._adam_tables:
-            lr, b1, b2, wd = self._rate(group), group["b1"], group["b2"], group["wd"]
-            t = (self._steps(opt) + (ahead + 1)).cast(dtypes.f64)
-            decay = 1 - lr * wd if opt._decoupled else wd
-            rate, boost = lr / (1 - b1**t), 1 / (1 - b2**t).sqrt()
-            columns = b1, 1 - b1, b2, 1 - b2, decay, rate, boost, group["eps"]
-            self._adam_tables[key] = _stacked(*columns, shape=t.shape).contiguous()
-        return self._adam_tables[key][i]
+    def _evaluate(self, formula: Formula) -> Tensor:
+        """The formula on tensors, in f64 as Python's floats are."""
+        result = formula.function(*[self._tensor_for(x).double() for x in formula.variables])
+        data = _side_by_side(result) if isinstance(result, tuple) else _as_tensor(result)
+        if formula.row is None:
+            return data
+        # Formulas that differ only in their row give equal graphs up to here. So all parameters
+        # share one table of coefficients, which is one small kernel.
+        return data.contiguous()[formula.row]
 
 
-def _taken_apart(call: Any) -> tuple[Any, Any, tuple[Any, ...]]:
-    """A method, or a partial application of one: its function, its object and its arguments."""
-    method = getattr(call, "func", call)
-    function = getattr(method, "__func__", method)
-    return function, getattr(method, "__self__", None), getattr(call, "args", ())
+def _as_tensor(x: Tensor | float) -> Tensor:
+    return x if isinstance(x, Tensor) else Tensor.full((), x, dtypes.f64)
 
 
-def _stacked(*columns: Tensor | float, shape: tuple[int, ...] = ()) -> Tensor:
-    tensors = [x if isinstance(x, Tensor) else Tensor.full((), x, dtypes.f64) for x in columns]
-    return Tensor.stack([x.broadcast_to(shape) for x in tensors], len(shape))
+def _side_by_side(results: Sequence[Tensor | float]) -> Tensor:
+    """Scalars as a vector, or scalars and vectors as the columns of a table."""
+    columns = [_as_tensor(x) for x in results]
+    shape = np.broadcast_shapes(*(x.shape for x in columns))
+    return Tensor.stack([x.broadcast_to(shape) for x in columns], len(shape))
 
 
 def _key(generator: UOp, draw: int) -> UOp:

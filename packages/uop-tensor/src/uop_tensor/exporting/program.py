@@ -32,8 +32,8 @@ def program_of(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[G
     _check_repeatable(trace, reach)
 
     names = paths(reach, roots)
-    for tensor, owner, attribute in trace.lifted.values():
-        names[id(tensor)] = f"{names.get(id(owner), '')}.{attribute}"
+    for variable, tensor in trace.lifted.values():
+        names[id(tensor)] = f"{names.get(id(variable.owner), '')}.{variable.attribute}"
     updated = [x for x in trace.outsiders if x.assigned]
     values = [*(value for _, value in results), *(x.stand_in._value for x in updated)]
     checked = [x for x in dict.fromkeys(trace.wanted) if x not in values]

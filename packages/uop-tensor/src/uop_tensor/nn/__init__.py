@@ -2,13 +2,20 @@
 
 from uop_tensor.nn.attention import MultiheadAttention
 from uop_tensor.nn.checkpoint import load, save
+from uop_tensor.nn.curves import (
+    CosineAnnealingLR,
+    LambdaLR,
+    LinearLR,
+    OneCycleLR,
+    SequentialLR,
+    StepLR,
+)
 from uop_tensor.nn.layers import Conv1d, Conv2d, Dropout, Embedding, Linear, Sequential
 from uop_tensor.nn.mode import eval as eval
 from uop_tensor.nn.mode import train
 from uop_tensor.nn.norm import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
 from uop_tensor.nn.optimizer import Optimizer, clip_grad_norm
-from uop_tensor.nn.rules import SGD, Adam, AdamW
-from uop_tensor.nn.schedule import CosineAnnealingLR, LambdaLR, LinearLR
+from uop_tensor.nn.rules import SGD, Adam, AdamW, RMSprop
 from uop_tensor.nn.state import CheckpointError, load_state_dict, state_dict
 from uop_tensor.nn.walk import parameters
 
@@ -30,9 +37,13 @@ __all__ = [
     "Linear",
     "LinearLR",
     "MultiheadAttention",
+    "OneCycleLR",
     "Optimizer",
     "RMSNorm",
+    "RMSprop",
     "Sequential",
+    "SequentialLR",
+    "StepLR",
     "clip_grad_norm",
     "load",
     "load_state_dict",

@@ -14,10 +14,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from uop_ir import dtypes
 from uop_tensor import JitError, no_grad
 from uop_tensor.internal import after_step, commit, host_data, trace_locals, tracing
 from uop_tensor.nn.state import RANDOM_STATE, host_attribute
+from uop_tensor.nn.variables import Formula, Variable
 from uop_tensor.nn.walk import HostValue, Stateful
+from uop_tensor.ops.habits import warn
 from uop_tensor.tensor import Tensor
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
@@ -28,6 +31,8 @@ class Hyperparameters(dict[str, Any]):
     """Checked values by name. One that is not set here is looked up in `defaults`."""
 
     defaults: Hyperparameters | None = None
+    initial_lr: float | None = None  # while a schedule has scaled "lr", the rate before that
+    loaded = False  # whether "lr" is as a checkpoint left it
 
     def stored(self, name: str) -> Any:
         """The plain value, even under `jit`."""
@@ -43,7 +48,15 @@ class Hyperparameters(dict[str, Any]):
 
     def as_data(self, name: str) -> Tensor:
         """A tensor that a jitted step fills on each call, so that no rule is ever stale."""
-        return host_data(partial(self.in_force().stored, name))
+        table = self.in_force()
+        if name == "lr":
+            return host_data(Formula(lambda lr: lr, (table.rate(),)))
+        return host_data(Formula(partial(table.stored, name)))
+
+    def rate(self) -> Variable:
+        """The learning rate, which groups that have none of their own share with the defaults."""
+        owner = self if "lr" in self or self.defaults is None else self.defaults
+        return Variable(owner, "lr", dtypes.f64, partial(self.stored, "lr"))
 
     def in_force(self) -> Hyperparameters:
         """This table, under any rate that the function being traced has set."""
@@ -66,6 +79,8 @@ class Hyperparameters(dict[str, Any]):
             self["wd"] = value
         elif name in ("lr", "wd", "eps", "momentum", *_BELOW_ONE):
             super().__setitem__(name, _in_range(name, value))
+            if name == "lr":
+                self.initial_lr, self.loaded = None, False
         else:
             super().__setitem__(name, value)
 
@@ -77,6 +92,10 @@ class Hyperparameters(dict[str, Any]):
         trace_locals()[id(self), name] = rate = _in_range(name, value)
         after_step(partial(self.__setitem__, name, rate))
 
+    def update(self, *values: Any, **named: Any) -> None:
+        for name, value in dict(*values, **named).items():
+            self[name] = value
+
     def get(self, name: str, default: Any = None, /) -> Any:
         try:
             return self[name]
@@ -85,6 +104,9 @@ class Hyperparameters(dict[str, Any]):
 
 
 def _in_range(name: str, value: Any) -> float:
+    if isinstance(value, tuple | list):
+        advice = ". PyTorch's pair goes by keyword here, as betas=, and so must eps= after it"
+        raise TypeError(f"{name} is one number; got {value}{advice * (name == 'b1')}")
     if not 0 <= float(value) < (1 if name in _BELOW_ONE else math.inf):
         bound = "below 1" if name in _BELOW_ONE else "finite"
         raise ValueError(f"{name} must be at least 0, and {bound}; got {value}")
@@ -103,7 +125,7 @@ class Hyperparameter:
         table = optimizer.defaults
         return table.as_data(self.name) if tracing() else table.stored(self.name)
 
-    def __set__(self, optimizer: Optimizer, value: float) -> None:
+    def __set__(self, optimizer: Optimizer, value: Any) -> None:
         vars(optimizer).setdefault("defaults", Hyperparameters())[self.name] = value
 
 
@@ -115,6 +137,10 @@ class Optimizer(Stateful):
     """
 
     lr = Hyperparameter()
+    # Whether a schedule has taken a step (None if there is none), and whether one had when the
+    # checkpoint that was loaded was saved. If only the second holds, the schedule was forgotten.
+    _schedule_has_moved: bool | None = None
+    _resumed_midway = False
 
     def __init__(self, params: Params, lr: float = 0.01, **defaults: Any) -> None:
         self.defaults = Hyperparameters()
@@ -147,6 +173,12 @@ class Optimizer(Stateful):
         """
         if tracing() and (self, "scheduled") in trace_locals():
             raise RuntimeError("inside a jitted function, step the schedule after the optimizer")
+        if self._resumed_midway and self._schedule_has_moved is False and self.defaults.loaded:
+            warn(
+                "the optimizer was loaded in the middle of a schedule, but its schedule starts "
+                "from step 0. Save and load the schedule too, or set its last_epoch. To start "
+                "anew, set opt.lr before making the schedule"
+            )
         with no_grad():
             updates = list(self.updates())
         commit(updates, extra)
@@ -172,7 +204,16 @@ class Optimizer(Stateful):
         for name in self.defaults:
             if isinstance(self.defaults.stored(name), float):
                 yield name, _host_setting([self.defaults, *self.param_groups], name)
+        yield "initial_lr", _initial_rates([self.defaults, *self.param_groups])
+        yield "scheduled", self._midway_flag()
         yield "random_state", RANDOM_STATE
+
+    def _midway_flag(self) -> HostValue:
+        return HostValue(
+            lambda: np.array(self._schedule_has_moved or self._resumed_midway),
+            lambda flag: setattr(self, "_resumed_midway", bool(flag)),
+            optional=True,
+        )
 
 
 def _listed(params: Iterable[Any]) -> list[Any]:
@@ -200,10 +241,26 @@ def _host_setting(tables: list[Hyperparameters], name: str) -> HostValue:
         for table, value in zip(tables, values.tolist(), strict=True):
             if math.isnan(value) and table is not tables[0]:
                 table.pop(name, None)
+            elif name == "lr":  # unlike a rate set by hand, this leaves `initial_lr` alone
+                dict.__setitem__(table, name, _in_range(name, value))
+                table.loaded = True
             else:
                 table[name] = value
 
     return HostValue(lambda: np.array([dict.get(t, name, math.nan) for t in tables]), write)
+
+
+def _initial_rates(tables: list[Hyperparameters]) -> HostValue:
+    """Each table's `initial_lr`, or NaN where it has none."""
+
+    def read() -> NDArray[Any]:
+        return np.array([math.nan if t.initial_lr is None else t.initial_lr for t in tables])
+
+    def write(rates: NDArray[Any]) -> None:
+        for table, rate in zip(tables, rates.tolist(), strict=True):
+            table.initial_lr = None if math.isnan(rate) else _in_range("lr", rate)
+
+    return HostValue(read, write, optional=True)
 
 
 def clip_grad_norm(

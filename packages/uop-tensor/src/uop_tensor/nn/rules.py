@@ -1,8 +1,9 @@
-"""The update rules: SGD and Adam.
+"""The update rules: SGD, RMSprop and Adam.
 
-A rule has two halves. On the host, hyper-parameters and the step count become a few coefficients,
-bias corrections included. In the graph, a `traced` function takes those as a vector. It is traced
-once for each shape, and is elementwise, so it is one pass over a parameter and its moments.
+A rule has two halves. A `Formula` turns hyper-parameters and the step count into a few
+coefficients, bias corrections included; Python computes it, or in an exported step, C. A `traced`
+function then takes those as a vector. It is traced once for each shape, and is elementwise, so it
+is one pass over a parameter and its moments.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from uop_ir import DType, dtypes
 from uop_tensor.errors import JitError
 from uop_tensor.internal import adopt, after_step, host_data, trace_locals, traced, tracing
 from uop_tensor.nn.optimizer import Hyperparameter, Hyperparameters, Optimizer, Params
+from uop_tensor.nn.variables import Formula, Increment, Variable
 from uop_tensor.tensor import Tensor
 
 
@@ -52,7 +54,7 @@ class SGD(Optimizer):
     With `nesterov`, the last is `p -= lr * (g + momentum * v)`. `weight_decay` is `wd`.
     """
 
-    momentum, wd = Hyperparameter(), Hyperparameter()
+    momentum, wd, weight_decay = Hyperparameter(), Hyperparameter(), Hyperparameter()
 
     def __init__(
         self,
@@ -73,7 +75,8 @@ class SGD(Optimizer):
     def updates(self) -> Iterator[tuple[Tensor, Tensor]]:
         for i, p, grad, group in _with_gradients(self):
             moving = group["momentum"] > 0
-            data = host_data(partial(_sgd_coefficients, group, moving), _working_type(p))
+            formula = Formula(partial(_sgd_coefficients, group, moving), (group.rate(),))
+            data = host_data(formula, _working_type(p))
             if moving:
                 new_p, new_v = _momentum(p, grad, self.v[i], data)
                 yield from ((p, new_p), (self.v[i], new_v))
@@ -81,11 +84,15 @@ class SGD(Optimizer):
                 yield p, _descend(p, grad, data)
 
 
-def _sgd_coefficients(group: Hyperparameters, moving: bool) -> tuple[float, ...]:
-    lr, wd, momentum, nesterov = map(group.stored, ("lr", "wd", "momentum", "nesterov"))
+def _sgd_coefficients(group: Hyperparameters, moving: bool, lr: Any) -> tuple[Any, ...]:
+    return lr, group.stored("wd"), _momentum_of(group, moving), float(group.stored("nesterov"))
+
+
+def _momentum_of(group: Hyperparameters, moving: bool) -> float:
+    momentum: float = group.stored("momentum")
     if momentum and not moving:
         raise RuntimeError("this step was jitted with no momentum; jit it again to turn that on")
-    return lr, wd, momentum, float(nesterov)
+    return momentum
 
 
 def _decayed(grad: Tensor, p: Tensor, wd: Tensor) -> Tensor:
@@ -107,6 +114,79 @@ def _momentum(p: Tensor, grad: Tensor, v: Tensor, data: Tensor) -> tuple[Tensor,
     return p.cast(data.dtype) - lr * nesterov.eq(0).where(v, grad + momentum * v), v
 
 
+class RMSprop(Optimizer):
+    """`v` is a running mean of the gradient's square, at the rate `alpha`.
+
+        g = grad + wd * p,   p -= lr * g / (√v + eps)
+
+    With `centered`, the square of the gradient's running mean `m` is taken from `v` under the
+    root. With `momentum`, the steps are summed in `velocity`, as in `SGD`.
+    """
+
+    alpha, eps, momentum = Hyperparameter(), Hyperparameter(), Hyperparameter()
+    wd, weight_decay = Hyperparameter(), Hyperparameter()
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 0.01,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float | None = None,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        wd: float = 0.0,
+    ) -> None:
+        if not 0 <= alpha <= 1:
+            raise ValueError(f"alpha must be from 0 to 1; got {alpha}")
+        wd = _either("wd", wd, "weight_decay", weight_decay)
+        super().__init__(
+            params, lr, alpha=float(alpha), eps=eps, wd=wd, momentum=momentum, centered=centered
+        )
+        self.m, self.v, self.velocity = (_zeros_like(self.params) for _ in range(3))
+
+    def updates(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for i, p, grad, group in _with_gradients(self):
+            centered, moving = bool(group["centered"]), group["momentum"] > 0
+            formula = Formula(partial(_rmsprop_coefficients, group, moving), (group.rate(),))
+            data = host_data(formula, _working_type(p))
+            m, v, velocity = self.m[i], self.v[i], self.velocity[i]
+            new_p, new_m, new_v, step = _rmsprop(p, grad, m, v, velocity, data, centered, moving)
+            yield from ((p, new_p), (v, new_v))
+            if centered:
+                yield m, new_m
+            if moving:
+                yield velocity, step
+
+
+def _rmsprop_coefficients(group: Hyperparameters, moving: bool, lr: Any) -> tuple[Any, ...]:
+    alpha, eps, wd = map(group.stored, ("alpha", "eps", "wd"))
+    return lr, alpha, 1 - alpha, eps, wd, _momentum_of(group, moving)
+
+
+@traced
+def _rmsprop(
+    p: Tensor,
+    grad: Tensor,
+    m: Tensor,
+    v: Tensor,
+    velocity: Tensor,
+    data: Tensor,
+    centered: bool,
+    moving: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    lr, alpha, rest, eps, wd, momentum = data
+    grad = _decayed(grad, p, wd)
+    m = alpha * m + rest * grad
+    v = alpha * v + rest * grad * grad
+    # Rounding can take the variance of a steady gradient below zero.
+    spread = (v - m * m).maximum(0.0) if centered else v
+    step = grad / (spread.sqrt() + eps)
+    step = momentum * velocity + step if moving else step
+    return p.cast(data.dtype) - lr * step, m, v, step
+
+
 class AdamW(Optimizer):
     """`m` and `v` are running means of the gradient and of its square, at rates `b1` and `b2`.
 
@@ -117,6 +197,7 @@ class AdamW(Optimizer):
     """
 
     b1, b2, eps, wd = Hyperparameter(), Hyperparameter(), Hyperparameter(), Hyperparameter()
+    betas, weight_decay = Hyperparameter(), Hyperparameter()
     _decoupled = True
 
     def __init__(
@@ -142,7 +223,10 @@ class AdamW(Optimizer):
         """The number of steps taken. Under `jit` it is a tensor, which is filled on each call."""
         if not tracing():
             return max(self.steps)
-        return host_data(partial(self._most_steps, self._traced_steps().copy()), dtypes.i32)
+        traced_steps = self._traced_steps()
+        ahead = np.array([traced_steps[i] for i in range(len(self.params))])
+        most = Formula(lambda steps: (ahead + steps).max(), (self._counts(),))
+        return host_data(most, dtypes.i32)
 
     @t.setter
     def t(self, count: int) -> None:
@@ -150,15 +234,12 @@ class AdamW(Optimizer):
             raise JitError("set t outside the jitted step, which counts for itself")
         self.steps = [count] * len(self.params)
 
-    def _most_steps(self, ahead: Counter[int]) -> int:
-        return max(count + ahead[i] for i, count in enumerate(self.steps))
-
     def step(self, *extra: Tensor) -> None:
-        stepped = [i for i, p in enumerate(self.params) if p.grad is not None]
+        taken = [int(p.grad is not None) for p in self.params]
         super().step(*extra)
-        after_step(partial(self._count, stepped))
+        after_step(Increment(self._counts(), taken))
         if tracing():
-            self._traced_steps().update(stepped)
+            self._traced_steps().update(dict(enumerate(taken)))
 
     def updates(self) -> Iterator[tuple[Tensor, Tensor]]:
         ahead = self._traced_steps() if tracing() else None
@@ -168,8 +249,8 @@ class AdamW(Optimizer):
             # Counts that are equal now may part before a jitted step runs again.
             key = (id(group), self.steps[i], dtype) if ahead is None else i
             if key not in made:
-                read = partial(self._coefficients, group, i, ahead[i] if ahead else 0)
-                made[key] = host_data(read, dtype)
+                rule = partial(_adam_coefficients, group, self._decoupled, ahead[i] if ahead else 0)
+                made[key] = host_data(Formula(rule, (group.rate(), self._counts()), row=i), dtype)
             m, v = self.m[i], self.v[i]
             yield from zip((p, m, v), _adam(p, grad, m, v, made[key], self._decoupled), strict=True)
 
@@ -178,21 +259,29 @@ class AdamW(Optimizer):
         counts: Counter[int] = trace_locals().setdefault((self, "steps"), Counter())
         return counts
 
-    def _count(self, stepped: list[int]) -> None:
-        for i in stepped:
-            self.steps[i] += 1
-
-    def _coefficients(self, group: Hyperparameters, i: int, ahead: int) -> tuple[float, ...]:
-        lr, b1, b2, eps, wd = map(group.stored, ("lr", "b1", "b2", "eps", "wd"))
-        t, decay = self.steps[i] + ahead + 1, 1 - lr * wd if self._decoupled else wd
-        rate, boost = lr / (1 - b1**t), 1 / math.sqrt(1 - b2**t)
-        return b1, 1 - b1, b2, 1 - b2, decay, rate, boost, eps
+    def _counts(self) -> Variable:
+        return Variable(self, "steps", dtypes.i64, partial(getattr, self, "steps"))
 
 
 class Adam(AdamW):
     """As `AdamW`, but `wd * p` is added to the gradient, before the running means are taken."""
 
     _decoupled = False
+
+
+def _adam_coefficients(
+    group: Hyperparameters, decoupled: bool, ahead: int, lr: Any, steps: Any
+) -> tuple[Any, ...]:
+    """For the next step, after `steps` earlier ones and `ahead` more in the same jitted call."""
+    b1, b2, eps, wd = map(group.stored, ("b1", "b2", "eps", "wd"))
+    t = steps + (ahead + 1)
+    decay = 1 - lr * wd if decoupled else wd
+    rate, boost = lr / (1 - b1**t), 1 / _root(1 - b2**t)
+    return b1, 1 - b1, b2, 1 - b2, decay, rate, boost, eps
+
+
+def _root(x: Tensor | float) -> Tensor | float:
+    return x.sqrt() if isinstance(x, Tensor) else math.sqrt(x)
 
 
 @traced

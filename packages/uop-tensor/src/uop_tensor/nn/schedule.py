@@ -1,26 +1,47 @@
-"""Learning-rate schedules. Call `step()` after each step of the optimizer, inside `jit` or outside.
+"""What all learning-rate schedules share. `curves` has the schedules themselves.
 
-A rate is a function of the step count alone, so resuming needs only that count.
+A schedule's rate is a function of a base rate and the step count, so resuming needs only those.
+But the schedule is not alone: another one, or the user, may change the rate between its steps. As
+in PyTorch, it then goes on from the rate that it finds, by moving its base to fit:
+
+    LinearLR(opt, 0.01) makes 0.1 into 0.001, and a cosine that is made next has the base 0.001.
+    The warm-up brings the rate to 0.1. At its first step, the cosine moves its base to 0.1.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import NDArray
 
 from uop_tensor.internal import after_step, trace_locals
-from uop_tensor.nn.optimizer import Optimizer
+from uop_tensor.nn.optimizer import Hyperparameters, Optimizer
 from uop_tensor.nn.state import host_attribute
-from uop_tensor.nn.walk import Stateful
+from uop_tensor.nn.walk import HostValue, Stateful
+from uop_tensor.ops.habits import warn
+
+_in_use: WeakValueDictionary[int, Schedule] = WeakValueDictionary()  # by id, oldest first
 
 
-class _Schedule(Stateful):
-    def __init__(self, optimizer: Optimizer) -> None:
+class Schedule(Stateful):
+    """Call `step()` after each step of the optimizer, inside `jit` or outside."""
+
+    # Whether it goes on from a rate that another has set. If not, it overwrites that rate.
+    _chains = True
+
+    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"a schedule takes an nn.Optimizer, not a {type(optimizer).__name__}")
         self.optimizer = optimizer
-        # A group with no rate of its own follows the default.
-        self._tables = [optimizer.defaults, *(g for g in optimizer.param_groups if "lr" in g)]
-        self.base_lrs: list[float] = [table["lr"] for table in self._tables]
-        self.last_epoch = 0
+        self._tables = _tables_with_a_rate(optimizer)
+        self._start(afresh=last_epoch >= 0)
+        if last_epoch >= 0:
+            self.last_epoch = last_epoch + 1
+        _in_use[id(self)] = self
 
     @property
     def last_epoch(self) -> int:
@@ -29,9 +50,9 @@ class _Schedule(Stateful):
 
     @last_epoch.setter
     def last_epoch(self, count: int) -> None:
-        for table, base in zip(self._tables, self.base_lrs, strict=True):
-            table["lr"] = self._rate(base, count)
-        self._count = count
+        if self.optimizer.defaults.initial_lr is not None:  # a rate set by hand is overwritten
+            self._move_bases()
+        self._go_to(count)
 
     def step(self) -> None:
         trace_locals()[self.optimizer, "scheduled"] = True
@@ -41,71 +62,104 @@ class _Schedule(Stateful):
         """The rate that each parameter group has now."""
         return [group["lr"] for group in self.optimizer.param_groups]
 
-    def _advance(self) -> None:
-        self.last_epoch += 1
-
     def _rate(self, base: float, count: int) -> float:
+        """The rate after `count` steps: some number times `base`, plus another."""
         raise NotImplementedError
 
-    def _state(self) -> Iterator[tuple[object, object]]:
-        return ((name, host_attribute(self, name)) for name in ("base_lrs", "last_epoch"))
+    def _set_other_settings(self, count: int) -> None:
+        """For a schedule that changes more than the rate."""
 
-
-class LambdaLR(_Schedule):
-    """The starting rate times `lr_lambda(steps taken)`."""
-
-    def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[int], float]) -> None:
-        self.lr_lambda = lr_lambda
-        super().__init__(optimizer)
-
-    def _rate(self, base: float, count: int) -> float:
-        return base * self.lr_lambda(count)
-
-
-class LinearLR(_Schedule):
-    """A warm-up: a factor that goes from `start_factor` to `end_factor` in `total_iters` steps."""
-
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        start_factor: float = 1 / 3,
-        end_factor: float = 1.0,
-        total_iters: int = 5,
-    ) -> None:
-        if total_iters < 1 or min(start_factor, end_factor) < 0:
-            raise ValueError("LinearLR needs total_iters >= 1, and factors that are not negative")
-        self.start_factor, self.end_factor, self.total_iters = start_factor, end_factor, total_iters
-        super().__init__(optimizer)
-
-    def _rate(self, base: float, count: int) -> float:
-        done = min(count / self.total_iters, 1)
-        return base * (self.start_factor * (1 - done) + self.end_factor * done)
-
-
-class CosineAnnealingLR(_Schedule):
-    """Half a cosine, from the starting rate down to `eta_min` at step `T_max`.
-
-    With `warmup`, the rate first climbs in that many equal steps, which count toward `T_max`.
-    Past `T_max` the cosine goes on and rises again, as PyTorch's does.
-    """
-
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        T_max: int,  # noqa: N803  (PyTorch's name)
-        eta_min: float = 0.0,
-        *,
-        warmup: int = 0,
-    ) -> None:
-        if not 0 <= warmup < T_max or eta_min < 0:
-            raise ValueError(
-                f"need 0 <= warmup < T_max and eta_min >= 0; got {warmup}, {T_max} and {eta_min}"
+    def _start(self, afresh: bool) -> None:
+        """Stand at step 0: from the present rates, or `afresh` from those before any schedule."""
+        loaded = [table.loaded for table in self._tables]
+        self.base_lrs = [
+            _unscaled(table) if afresh or table.loaded or not self._chains else table["lr"]
+            for table in self._tables
+        ]
+        spent = [_unscaled(t) for t, base in self._bases() if base < 1e-9 * _unscaled(t)]
+        if spent and self.optimizer._schedule_has_moved:
+            warn(
+                f"{type(self).__name__} starts from a rate of 0, where an earlier schedule left "
+                f"it. Set opt.lr first (it was {spent[0]}), or join the two with nn.SequentialLR"
             )
-        self.T_max, self.eta_min, self.warmup = T_max, eta_min, warmup
-        super().__init__(optimizer)
+        self._go_to(0)
+        for table, was_loaded in zip(self._tables, loaded, strict=True):
+            table.loaded = was_loaded  # until the schedule learns how far the run had come
 
-    def _rate(self, base: float, count: int) -> float:
-        if count < self.warmup:
-            return base * (count + 1) / self.warmup
-        angle = math.pi * (count - self.warmup) / (self.T_max - self.warmup)
-        return self.eta_min + (base - self.eta_min) * (1 + math.cos(angle)) / 2
+    def _advance(self) -> None:
+        self._move_bases()
+        self._go_to(self._count + 1)
+
+    def _go_to(self, count: int) -> None:
+        rates = [self._rate(base, count) for base in self.base_lrs]
+        for (table, base), rate in zip(self._bases(), rates, strict=True):
+            initial = base if table.initial_lr is None else table.initial_lr
+            if table.loaded and math.isclose(table["lr"], rate, rel_tol=1e-12):
+                rate = table["lr"]  # a base that was moved gives the saved rate only to rounding
+            table["lr"] = rate
+            table.initial_lr = initial
+        self._set_other_settings(count)
+        self._count = count
+        self._written: list[float] | None = [table["lr"] for table in self._tables]
+        self.optimizer._schedule_has_moved = count > 0 or bool(self.optimizer._schedule_has_moved)
+
+    def _move_bases(self) -> None:
+        """Where a rate is not the one that this schedule wrote, find the base that gives it."""
+        if self._written is None:
+            return
+        tables = _tables_with_a_rate(self.optimizer)
+        if len(tables) != len(self._tables):  # a group has left the default for a rate of its own
+            place = {id(table): k for k, table in enumerate(self._tables)}
+            followed = [place.get(id(table), 0) for table in tables]
+            self.base_lrs = [self.base_lrs[k] for k in followed]
+            self._tables, self._written = tables, [self._written[k] for k in followed]
+        for k, table in enumerate(self._tables):
+            if self._chains and table["lr"] != self._written[k] and not table.loaded:
+                floor = self._rate(0.0, self._count)
+                if slope := self._rate(1.0, self._count) - floor:
+                    self.base_lrs[k] = (table["lr"] - floor) / slope
+
+    def _bases(self) -> Iterator[tuple[Hyperparameters, float]]:
+        return zip(self._tables, self.base_lrs, strict=True)
+
+    def _step_aside(self) -> None:
+        """From now on, another schedule speaks for this one."""
+        _in_use.pop(id(self), None)
+        self._written = None
+
+    def __del__(self) -> None:
+        """A schedule that is replaced before its first step takes its factor with it.
+
+        That happens when a notebook's cell `schedule = LinearLR(opt)` is run twice.
+        """
+        if getattr(self, "_written", None) is None or self.optimizer._schedule_has_moved:
+            return
+        others = [s for s in _in_use.values() if s.optimizer is self.optimizer and s is not self]
+        if self.optimizer.defaults.initial_lr is not None:
+            for k, schedule in enumerate(others):
+                schedule._start(afresh=k == 0)
+
+    def _state(self) -> Iterator[tuple[object, object]]:
+        yield "base_lrs", HostValue(self._read_bases, self._write_bases, sized=False)
+        yield "last_epoch", host_attribute(self, "last_epoch")
+
+    def _read_bases(self) -> NDArray[Any]:
+        self._move_bases()
+        return np.array(self.base_lrs)
+
+    def _write_bases(self, bases: NDArray[Any]) -> None:
+        if bases.shape != (len(self._tables),):
+            tables = _tables_with_a_rate(self.optimizer)
+            if bases.shape != (len(tables),):
+                raise ValueError("the groups that have their own rate differ; load the optimizer")
+            self._tables = tables
+        self.base_lrs, self._written = bases.tolist(), None
+
+
+def _tables_with_a_rate(optimizer: Optimizer) -> list[Hyperparameters]:
+    """A group with no rate of its own follows the default."""
+    return [optimizer.defaults, *(group for group in optimizer.param_groups if "lr" in group)]
+
+
+def _unscaled(table: Hyperparameters) -> float:
+    return table["lr"] if table.initial_lr is None else table.initial_lr

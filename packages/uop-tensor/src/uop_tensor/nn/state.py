@@ -71,6 +71,7 @@ def load_state_dict(obj: object, d: Mapping[str, Any], *, strict: bool = True) -
     problems = _misfits(entries, given)
     if strict:
         covered = {id(entries[name]) for name in given}
+        covered |= {id(x) for x in entries.values() if isinstance(x, HostValue) and x.optional}
         problems += [f"missing: {name}" for name in entries if id(entries[name]) not in covered]
         problems += [f"extra: {name}" for name in d if name not in entries]
     if problems:

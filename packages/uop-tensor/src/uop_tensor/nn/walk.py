@@ -22,12 +22,13 @@ class HostValue:
     """State that is not a tensor, such as a step count, and how to make an array of it and back.
 
     `write` raises `ValueError` for a value that it cannot take. With `sized`, the array's shape
-    is the same on every read.
+    is the same on every read. An `optional` one is not in older checkpoints, which load without it.
     """
 
     read: Callable[[], NDArray[Any]]
     write: Callable[[NDArray[Any]], None]
     sized: bool = True
+    optional: bool = False
 
 
 class Stateful:
