@@ -35,6 +35,24 @@ LAYERS = {
     "Linear": (alike("Linear", 7, 5), [normal(2, 3, 7)], {}),
     "Conv1d": (alike("Conv1d", 3, 5, 4, padding=1, bias=False), [normal(2, 3, 11)], {}),
     "Conv2d": (alike("Conv2d", 4, 6, (3, 2), **CONV), [normal(2, 4, 7, 9)], {}),
+    "Conv3d": (alike("Conv3d", 2, 4, 2, stride=(1, 2, 1), groups=2), [normal(2, 2, 3, 5, 4)], {}),
+    "ConvTranspose1d": (alike("ConvTranspose1d", 3, 2, 4, 2, 1), [normal(2, 3, 5)], {}),
+    "ConvTranspose2d": (
+        alike("ConvTranspose2d", 4, 6, (3, 2), 2, 1, 1, 2, True, (1, 2)),
+        [normal(2, 4, 3, 5)],
+        {},
+    ),
+    "ConvTranspose3d": (
+        alike("ConvTranspose3d", 2, 3, 2, 2, bias=False),
+        [normal(1, 2, 2, 3, 2)],
+        {},
+    ),
+    "GroupNorm": (alike("GroupNorm", 2, 6), [normal(3, 6, 2, 5) + 1], {}),
+    "InstanceNorm": (lambda: (nn.InstanceNorm(3), tnn.InstanceNorm2d(3)), [normal(2, 3, 4, 5)], {}),
+    "InstanceNorm1d": (alike("InstanceNorm1d", 3, affine=True), [normal(3, 7)], {}),
+    "InstanceNorm2d": (alike("InstanceNorm2d", 3, 0.01, 0.3, True, True), [normal(2, 3, 4, 5)], {}),
+    "InstanceNorm3d": (alike("InstanceNorm3d", 2), [normal(2, 2, 2, 3, 2)], {}),
+    "BatchNorm3d": (alike("BatchNorm3d", 2), [normal(2, 2, 2, 3, 2)], {}),
     "Embedding": (alike("Embedding", 7, 3), [np.array([[1, 6, 1], [0, 1, 2]])], {}),
     "Dropout": (alike("Dropout", 0.0), [normal(3, 5)], {}),
     "LayerNorm": (alike("LayerNorm", 7), [normal(2, 3, 7)], {}),
@@ -92,7 +110,7 @@ def test_layer(name):
         p.data = torch.tensor(normal(*p.shape) / 2)
     weights = {k: our_layout(theirs, k, v).numpy() for k, v in theirs.state_dict().items()}
     nn.load_state_dict(ours, weights)
-    for training in (True, True, False) if "BatchNorm" in name else (True,):
+    for training in (True, True, False) if list(theirs.buffers()) else (True,):
         with nn.train(training):
             got = forward_and_backward(ours, arrays, options, Tensor)
         want = forward_and_backward(theirs.train(training), arrays, options, torch.tensor)
@@ -199,4 +217,4 @@ def test_clipping_by_other_norms(order):
 def test_every_class_of_nn_is_in_a_table():
     tested = {name.partition("-")[0] for name in [*LAYERS, *OPTIMIZERS, *SCHEDULES]}
     classes = {name for name in nn.__all__ if isinstance(getattr(uop_tensor.nn, name), type)}
-    assert classes - tested == {"Optimizer", "CheckpointError"}
+    assert classes - tested == {"Optimizer", "CheckpointError", "Tied"}

@@ -69,6 +69,11 @@ def test_a_model_and_its_optimizer_are_cloned_together(clone):
         (lambda: nn.Embedding(3, 2.5), "dim must be"),
         (lambda: nn.Conv2d(3, 4, 3, groups=2), "2 groups must divide"),
         (lambda: nn.Conv2d(3, 4, (3, 3, 3)), "k is one size or 2"),
+        (lambda: nn.Conv2d(3, 4, 3, 1, 0), "padding before stride"),
+        (lambda: nn.GroupNorm(4, 6), "4 groups must divide"),
+        (lambda: nn.GroupNorm(1, 2)(Tensor(X)), "2 channels in the second"),
+        (lambda: nn.InstanceNorm1d(3)(Tensor(X)), "expected 3 axes"),
+        (lambda: nn.InstanceNorm(3)(Tensor.ones(2, 3, 1)), "several values"),
         (lambda: nn.Dropout(1.5), "from 0 to 1"),
         (lambda: nn.LayerNorm(5)(Tensor.ones(2, 1)), r"does not end in \(5,\)"),
         (lambda: nn.BatchNorm2d(1)(Tensor(X)), "1 channels in the second"),
@@ -80,6 +85,48 @@ def test_a_model_and_its_optimizer_are_cloned_together(clone):
 def test_a_mistake_is_named(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize("args", [(3, 2, 1), (4, 2, 1), (7, 2, 3), (5, 1, 2), (16, 16), (1, 2)])
+def test_a_convolution_in_pytorchs_order_is_noticed(args):
+    with pytest.warns(UserWarning, match="pass both by keyword") as caught:
+        nn.Conv2d(3, 8, *args)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_convolution_in_our_order_is_quiet():
+    for args in [
+        (3, 1),
+        (3, 1, 1),
+        (3, 1, 2),
+        (5, 2),
+        (5, 2, 1),
+        (7, 3, 2),
+        (3, 0, 2),
+        (3, "same"),
+    ]:
+        nn.Conv2d(3, 8, *args)(Tensor.ones(1, 3, 9, 9))
+    nn.Conv1d(3, 8, 3, padding=2, stride=1)(Tensor.ones(1, 3, 9))
+
+
+def test_names_and_a_summary_count_frozen_and_tied_weights_once():
+    model = {"embed": nn.Embedding(500, 4), "norm": nn.BatchNorm1d(4), "head": nn.Linear(4, 500)}
+    model["head"].weight = nn.Tied(model["embed"].weight)
+    model["norm"].bias.requires_grad = False
+    trained = ["embed.weight", "norm.weight", "head.bias"]
+    assert [name for name, _ in nn.named_parameters(model)] == trained
+    assert dict(nn.named_parameters(model, include_frozen=True)).keys() == {*trained, "norm.bias"}
+    summary = nn.summary(model)
+    assert (summary.total, summary.trainable, summary.frozen) == (2508, 2504, 4)
+    assert str(summary).splitlines() == [
+        "parameter     in           shape     dtype  count",
+        "embed.weight  Embedding    (500, 4)  f32    2,000",
+        "norm.weight   BatchNorm1d  (4,)      f32        4",
+        "norm.bias     BatchNorm1d  (4,)      f32        4  frozen",
+        "head.bias     Linear       (500,)    f32      500",
+        "2,508 parameters in 0.01 MB: 2,504 trainable, 4 frozen",
+    ]
 
 
 def test_the_mode_is_restored_and_belongs_to_the_thread():

@@ -70,6 +70,14 @@ def test_the_only_group_is_the_default():
     assert opt.param_groups[0]["lr"] == 0.25
 
 
+def test_pytorchs_names_for_settings_reach_the_rule():
+    opt = nn.AdamW([param(1.0)])
+    opt.weight_decay, opt.betas = 0.5, (0.25, 0.75)
+    assert (opt.wd, opt.b1, opt.b2) == (0.5, 0.25, 0.75)
+    opt.param_groups[0].update(weight_decay=0.125)
+    assert opt.wd == 0.125
+
+
 @both_loops
 def test_a_failed_step_is_not_counted(wrap):
     w = Tensor([[1.0, 2.0]], requires_grad=True)
@@ -139,6 +147,10 @@ def test_what_jit_cannot_replay_is_refused():
         (lambda w: nn.SGD([w], nesterov=True), ValueError, "needs a momentum"),
         (lambda w: nn.SGD([{"params": w}, {"params": w}]), ValueError, "more than one group"),
         (lambda w: nn.SGD([{"params": w, "rate": 1}]), ValueError, "SGD has no rate"),
+        (lambda w: nn.Adam([w], 0.1, (0.9, 0.99), 1e-8), TypeError, "as betas="),
+        (lambda w: nn.StepLR([w], 3), TypeError, "takes an nn.Optimizer"),
+        (lambda w: nn.OneCycleLR(nn.SGD([w]), 0.1), ValueError, "needs total_steps"),
+        (lambda w: nn.SequentialLR(nn.SGD([w]), [], [3]), ValueError, "milestones"),
         (lambda w: nn.AdamW([w], b2=1), ValueError, "below 1"),
         (lambda w: setattr(nn.AdamW([w]), "lr", math.nan), ValueError, "lr must be"),
         (lambda w: nn.CosineAnnealingLR(nn.SGD([w]), 5, warmup=5), ValueError, "warmup < T_max"),

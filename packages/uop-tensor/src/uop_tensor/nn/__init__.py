@@ -2,6 +2,14 @@
 
 from uop_tensor.nn.attention import MultiheadAttention
 from uop_tensor.nn.checkpoint import load, save
+from uop_tensor.nn.convolution import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from uop_tensor.nn.curves import (
     CosineAnnealingLR,
     LambdaLR,
@@ -10,14 +18,27 @@ from uop_tensor.nn.curves import (
     SequentialLR,
     StepLR,
 )
-from uop_tensor.nn.layers import Conv1d, Conv2d, Dropout, Embedding, Linear, Sequential
+from uop_tensor.nn.layers import Dropout, Embedding, Linear, Sequential
 from uop_tensor.nn.mode import eval as eval
 from uop_tensor.nn.mode import train
-from uop_tensor.nn.norm import BatchNorm1d, BatchNorm2d, LayerNorm, RMSNorm
+from uop_tensor.nn.norm import (
+    BatchNorm1d,
+    BatchNorm2d,
+    BatchNorm3d,
+    GroupNorm,
+    InstanceNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
+    LayerNorm,
+    RMSNorm,
+)
 from uop_tensor.nn.optimizer import Optimizer, clip_grad_norm
+from uop_tensor.nn.overview import summary
 from uop_tensor.nn.rules import SGD, Adam, AdamW, RMSprop
 from uop_tensor.nn.state import CheckpointError, load_state_dict, state_dict
-from uop_tensor.nn.walk import parameters
+from uop_tensor.nn.walk import named_parameters, parameters
+from uop_tensor.nn.weights import Tied
 
 # `eval` is public too. It is not listed, so that `import *` leaves Python's own alone.
 __all__ = [
@@ -26,12 +47,22 @@ __all__ = [
     "AdamW",
     "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "CheckpointError",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
+    "ConvTranspose3d",
     "CosineAnnealingLR",
     "Dropout",
     "Embedding",
+    "GroupNorm",
+    "InstanceNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "LambdaLR",
     "LayerNorm",
     "Linear",
@@ -44,11 +75,14 @@ __all__ = [
     "Sequential",
     "SequentialLR",
     "StepLR",
+    "Tied",
     "clip_grad_norm",
     "load",
     "load_state_dict",
+    "named_parameters",
     "parameters",
     "save",
     "state_dict",
+    "summary",
     "train",
 ]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from uop_ir import dtypes
 from uop_tensor.nn.layers import Linear, check_probability, check_sizes, filled
+from uop_tensor.nn.weights import Weight
 from uop_tensor.tensor import Tensor
 
 
@@ -17,6 +18,8 @@ class MultiheadAttention:
     `(length, dim)`. `in_proj_weight` is `(3 * dim, dim)`: the rows for q, then k, then v, uniform
     in ±√(1.5 / dim). `in_proj_bias` is zero, and `out_proj` is a `Linear`.
     """
+
+    in_proj_weight, in_proj_bias = Weight[Tensor](), Weight[Tensor | None]()
 
     def __init__(
         self,

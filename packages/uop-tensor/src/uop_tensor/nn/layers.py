@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from uop_tensor.internal import adopt
+from uop_tensor.nn.weights import Weight
 from uop_tensor.tensor import Tensor
 
 
@@ -34,6 +35,8 @@ class Linear:
     `weight` is `(n_in, n_out)`, the transpose of PyTorch's, uniform in ±1/√n_in. `bias` is zero.
     """
 
+    weight, bias = Weight[Tensor](), Weight[Tensor | None]()
+
     def __init__(self, n_in: int, n_out: int, bias: bool = True) -> None:
         check_sizes(self, n_in=n_in, n_out=n_out)
         bound = n_in**-0.5
@@ -44,64 +47,10 @@ class Linear:
         return x.linear(self.weight, self.bias)
 
 
-class _Conv:
-    _rank: ClassVar[int]
-
-    def __init__(
-        self,
-        c_in: int,
-        c_out: int,
-        k: int | Sequence[int] = 0,
-        padding: Any = 0,
-        stride: Any = 1,
-        *,
-        dilation: Any = 1,
-        groups: int = 1,
-        bias: bool = True,
-        kernel_size: int | Sequence[int] | None = None,
-    ) -> None:
-        k = k if kernel_size is None else kernel_size
-        window = tuple(k) if isinstance(k, Sequence) else (k,) * self._rank
-        name = type(self).__name__
-        if len(window) != self._rank:
-            raise ValueError(f"{name}: k is one size or {self._rank} of them; got {k}")
-        check_sizes(self, c_in=c_in, c_out=c_out, k=min(window), groups=groups)
-        if c_in % groups or c_out % groups:
-            raise ValueError(f"{name}: {groups} groups must divide {c_in} and {c_out} channels")
-        self.weight = Tensor.kaiming(c_out, c_in // groups, *window)
-        self.bias = filled(c_out, 0) if bias else None
-        self.padding, self.stride, self.dilation, self.groups = padding, stride, dilation, groups
-
-    def __call__(self, x: Tensor) -> Tensor:
-        conv = x.conv1d if self._rank == 1 else x.conv2d
-        return conv(
-            self.weight,
-            self.bias,
-            self.padding,
-            self.stride,
-            dilation=self.dilation,
-            groups=self.groups,
-        )
-
-
-class Conv1d(_Conv):
-    """As `Conv2d`, from `(n, c_in, length)`; `weight` is `(c_out, c_in / groups, k)`."""
-
-    _rank = 1
-
-
-class Conv2d(_Conv):
-    """Cross-correlation, from `(n, c_in, h, w)` to `(n, c_out, h', w')`.
-
-    `weight` is `(c_out, c_in / groups, k, k)`, uniform in ±1/√(inputs of one output). `bias` is
-    zero. `k`, `padding`, `stride` and `dilation` are each a number or a pair.
-    """
-
-    _rank = 2
-
-
 class Embedding:
     """Row `i` of `weight` for each integer `i`. `weight` is `(vocab, dim)`, normal times 0.02."""
+
+    weight = Weight[Tensor]()
 
     def __init__(self, vocab: int, dim: int) -> None:
         check_sizes(self, vocab=vocab, dim=dim)

@@ -1,7 +1,8 @@
-"""Layers that normalise: over each example's features, or over the batch."""
+"""Layers that normalise: over each example's features or groups of channels, or over the batch."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -10,10 +11,13 @@ import numpy as np
 from uop_tensor import no_grad
 from uop_tensor.internal import adopt, defer
 from uop_tensor.nn.layers import check_sizes, filled
+from uop_tensor.nn.weights import Weight
 from uop_tensor.tensor import Tensor
 
 
 class _FeatureNorm:
+    weight = Weight[Tensor | None]()
+
     def __init__(self, n: int | Sequence[int], elementwise_affine: bool) -> None:
         self.shape = tuple(n) if isinstance(n, Sequence) else (n,)
         check_sizes(self, n=min(self.shape, default=0))
@@ -35,6 +39,8 @@ class LayerNorm(_FeatureNorm):
 
     `weight` starts as ones and `bias` as zeros.
     """
+
+    bias = Weight[Tensor | None]()
 
     def __init__(
         self,
@@ -71,40 +77,162 @@ class RMSNorm(_FeatureNorm):
         return self._rows(x).rms_norm(_flat(self.weight), eps).reshape(x.shape)
 
 
-class _BatchNorm:
+class _ChannelNorm:
+    """A norm with a weight and a bias for each channel, and perhaps running statistics too."""
+
+    weight, bias = Weight[Tensor | None](), Weight[Tensor | None]()
+    eps: float
+    momentum: float | None
+
+    def _make_weights(self, channels: int, affine: bool) -> None:
+        self.weight = filled(channels, 1) if affine else None
+        self.bias = filled(channels, 0) if affine else None
+
+    def _make_statistics(self, channels: int) -> None:
+        self.running_mean = filled(channels, 0, requires_grad=False)
+        self.running_var = filled(channels, 1, requires_grad=False)
+        self.num_batches_tracked = adopt(np.zeros((), np.int64))
+
+    def _check(self, x: Tensor, channels: int, ranks: Sequence[int]) -> None:
+        if x.ndim not in ranks or x.shape[1] != channels:
+            raise ValueError(
+                f"{type(self).__name__}: expected {' or '.join(map(str, ranks))} axes, "
+                f"with {channels} channels in the second; got {x.shape}"
+            )
+
+    def _by_statistics(self, x: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+        """`x` normalised by a mean and a variance for each channel, with the weight and bias."""
+        scale = (var + self.eps).rsqrt()
+        if self.weight is not None:
+            scale = scale * self.weight
+        return self._biased((x - _per_channel(mean, x)) * _per_channel(scale, x))
+
+    def _by_groups(self, x: Tensor, groups: int) -> Tensor:
+        """`x` normalised over each example's groups of channels, with the weight and bias."""
+        rows = x.reshape(x.shape[0], groups, math.prod(x.shape[1:]) // groups)
+        y = rows.layer_norm(eps=self.eps).reshape(x.shape)
+        return self._biased(y if self.weight is None else y * _per_channel(self.weight, x))
+
+    def _biased(self, y: Tensor) -> Tensor:
+        return y if self.bias is None else y + _per_channel(self.bias, y)
+
+    def _track(self, mean: Tensor, var: Tensor, count: int, share: Tensor | float) -> None:
+        """Move the running statistics. They change with the step, or not if it fails."""
+        unbiased = var * (count / (count - 1))
+        for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
+            defer(running, running * (1 - share) + new * share)
+
+
+def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    return vector.reshape(vector.shape + (1,) * (x.ndim - 2))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if x.dtype.is_storage else x
+
+
+def _narrowed(y: Tensor, x: Tensor) -> Tensor:
+    return y.cast(x.dtype) if x.dtype.is_storage else y
+
+
+class GroupNorm(_ChannelNorm):
+    """`(x - mean) / √(var + eps) * weight + bias`, for `(batch, num_channels, ...)`.
+
+    The mean and variance are those of one example's group of channels. `weight` and `bias` have a
+    number for each channel, and start as ones and zeros.
+    """
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        check_sizes(self, num_groups=num_groups, num_channels=num_channels)
+        if num_channels % num_groups:
+            raise ValueError(f"GroupNorm: {num_groups} groups must divide {num_channels} channels")
+        self._make_weights(num_channels, affine)
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self._check(x, self.num_channels, [max(x.ndim, 2)])
+        return _narrowed(self._by_groups(_widened(x), self.num_groups), x)
+
+
+class InstanceNorm(_ChannelNorm):
+    """A `GroupNorm` with a group for each channel of `(batch, num_features, ...)`.
+
+    It has a weight and a bias only with `affine`. With `track_running_stats`, training also keeps
+    running statistics as `BatchNorm2d` does, and evaluation uses those.
+    """
+
+    _axes: ClassVar[int | None] = None  # after the channels; None for any number
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+    ) -> None:
+        check_sizes(self, num_features=num_features)
+        self._make_weights(num_features, affine)
+        if track_running_stats:
+            self._make_statistics(num_features)
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.track_running_stats = track_running_stats
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.ndim - 1 == self._axes:  # one example, with no batch axis
+            return self(x.unsqueeze(0)).squeeze(0)
+        self._check(x, self.num_features, [self._axes + 2 if self._axes else max(x.ndim, 3)])
+        wide, count = _widened(x), math.prod(x.shape[2:])
+        if self.track_running_stats and not Tensor.training:
+            return _narrowed(self._by_statistics(wide, self.running_mean, self.running_var), x)
+        if count < 2:
+            raise ValueError(f"{type(self).__name__}: a channel of {x.shape} needs several values")
+        if self.track_running_stats:
+            with no_grad():
+                rows = wide.flatten(2)
+                self._track(rows.mean(2).mean(0), rows.var(2).mean(0), count, self.momentum or 0.0)
+        return _narrowed(self._by_groups(wide, self.num_features), x)
+
+
+class InstanceNorm1d(InstanceNorm):
+    """For `(batch, num_features, length)`, or one example of that."""
+
+    _axes = 1
+
+
+class InstanceNorm2d(InstanceNorm):
+    """For `(batch, num_features, h, w)`, or one example of that."""
+
+    _axes = 2
+
+
+class InstanceNorm3d(InstanceNorm):
+    """For `(batch, num_features, d, h, w)`, or one example of that."""
+
+    _axes = 3
+
+
+class _BatchNorm(_ChannelNorm):
     _ranks: ClassVar[tuple[int, ...]]
 
     def __init__(
         self, n: int, eps: float = 1e-5, momentum: float | None = 0.1, *, affine: bool = True
     ) -> None:
         check_sizes(self, n=n)
-        self.weight = filled(n, 1) if affine else None
-        self.bias = filled(n, 0) if affine else None
-        self.running_mean = filled(n, 0, requires_grad=False)
-        self.running_var = filled(n, 1, requires_grad=False)
-        self.num_batches_tracked = adopt(np.zeros((), np.int64))
+        self._make_weights(n, affine)
+        self._make_statistics(n)
         self.eps, self.momentum = eps, momentum
 
     def __call__(self, x: Tensor) -> Tensor:
-        (channels,) = self.running_mean.shape
-        if x.ndim not in self._ranks or x.shape[1] != channels:
-            raise ValueError(
-                f"{type(self).__name__}: expected {' or '.join(map(str, self._ranks))} axes, "
-                f"with {channels} channels in the second; got {x.shape}"
-            )
-        wide = x.float() if x.dtype.is_storage else x
+        self._check(x, self.running_mean.shape[0], self._ranks)
+        wide = _widened(x)
         mean, var = self._learn(wide) if Tensor.training else (self.running_mean, self.running_var)
-        scale = (var + self.eps).rsqrt()
-        if self.weight is not None:
-            scale = scale * self.weight
-        column = (channels,) + (1,) * (x.ndim - 2)
-        y = (wide - mean.reshape(column)) * scale.reshape(column)
-        if self.bias is not None:
-            y = y + self.bias.reshape(column)
-        return y.cast(x.dtype) if x.dtype.is_storage else y
+        return _narrowed(self._by_statistics(wide, mean, var), x)
 
     def _learn(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The batch's statistics. The running ones change with the step, or not if it fails."""
+        """The batch's statistics, toward which the running ones move."""
         count = x.numel() // x.shape[1]
         if count < 2:
             raise ValueError(
@@ -115,10 +243,7 @@ class _BatchNorm:
         mean, var = x.mean(axes), x.var(axes)
         with no_grad():
             seen = self.num_batches_tracked + 1
-            share = 1 / seen if self.momentum is None else self.momentum
-            unbiased = var * (count / (count - 1))
-            for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
-                defer(running, running * (1 - share) + new * share)
+            self._track(mean, var, count, 1 / seen if self.momentum is None else self.momentum)
             defer(self.num_batches_tracked, seen)
         return mean, var
 
@@ -138,3 +263,9 @@ class BatchNorm2d(_BatchNorm):
     """
 
     _ranks = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    """As `BatchNorm2d`, for `(batch, n, d, h, w)`."""
+
+    _ranks = (5,)

@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 
 from uop_ir import dtypes
 from uop_tensor import JitError, no_grad
-from uop_tensor.internal import after_step, commit, host_data, trace_locals, tracing
+from uop_tensor.internal import after_step, host_data, take_step, trace_locals, tracing
 from uop_tensor.nn.state import RANDOM_STATE, host_attribute
 from uop_tensor.nn.variables import Formula, Variable
 from uop_tensor.nn.walk import HostValue, Stateful
+from uop_tensor.nn.weights import check_none_is_replaced
 from uop_tensor.ops.habits import warn
 from uop_tensor.tensor import Tensor
 
@@ -179,9 +180,12 @@ class Optimizer(Stateful):
                 "from step 0. Save and load the schedule too, or set its last_epoch. To start "
                 "anew, set opt.lr before making the schedule"
             )
-        with no_grad():
-            updates = list(self.updates())
-        commit(updates, extra)
+        check_none_is_replaced(self.params)
+        take_step(self._whole_step, extra)
+
+    def _whole_step(self) -> Iterable[tuple[Tensor, Tensor]]:
+        """`updates`, with any `after_step` that is to happen together with them or not at all."""
+        return self.updates()
 
     def _new_group(self, given: Mapping[str, Any]) -> Hyperparameters:
         if not isinstance(given, Mapping) or "params" not in given:

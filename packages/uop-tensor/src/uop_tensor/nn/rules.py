@@ -234,12 +234,13 @@ class AdamW(Optimizer):
             raise JitError("set t outside the jitted step, which counts for itself")
         self.steps = [count] * len(self.params)
 
-    def step(self, *extra: Tensor) -> None:
+    def _whole_step(self) -> list[tuple[Tensor, Tensor]]:
         taken = [int(p.grad is not None) for p in self.params]
-        super().step(*extra)
+        updates = list(self.updates())
         after_step(Increment(self._counts(), taken))
         if tracing():
             self._traced_steps().update(dict(enumerate(taken)))
+        return updates
 
     def updates(self) -> Iterator[tuple[Tensor, Tensor]]:
         ahead = self._traced_steps() if tracing() else None

@@ -42,7 +42,8 @@ def check_conv_order(name: str, kernel: Any, dilation: Any, by_position: Sequenc
     reach = (taps - 1) * gaps + 1
     if len(by_position) == 1:  # some results would see nothing but padding
         suspect = (first >= reach).any()
-    else:  # the result would be larger than the input
+    else:  # the result would be larger than the input, or the stride is just the usual padding
         suspect = (2 * first >= reach).any() and (2 * second < reach).all()
+        suspect |= (2 * second + 1 == reach).all()
     if suspect or len(by_position) > 2:
         warn(f"padding={by_position[0]} may be meant as the stride. {advice}")
