@@ -3,12 +3,13 @@
 from uop_ir import dtypes
 from uop_tensor.engine.jit.function import jit
 from uop_tensor.engine.modes import no_grad
-from uop_tensor.errors import ExportError, GradientError, JitError
+from uop_tensor.errors import AnomalyError, ExportError, GradientError, JitError
 from uop_tensor.exporting import export
 from uop_tensor.graphs import plan
 from uop_tensor.tensor import Tensor
 
 __all__ = [
+    "AnomalyError",
     "ExportError",
     "GradientError",
     "JitError",

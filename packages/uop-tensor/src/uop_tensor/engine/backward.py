@@ -21,6 +21,7 @@ from uop_tensor.engine.handle import (
     value_of,
     wrap,
 )
+from uop_tensor.engine.origins import following
 from uop_tensor.engine.realize import begin_step, catch_up, has_failed, realize_soon
 from uop_tensor.engine.record import outputs_of, record
 from uop_tensor.engine.value import Recipe, Value, Walk, params_for
@@ -60,9 +61,10 @@ def gradients(loss: Tensor, params: Iterable[Tensor] | None) -> list[tuple[Tenso
 
     def differentiate(operands: list[Value]) -> Recipe:
         nodes = params_for([*operands, *(x for x in targets if x not in place)])
-        y = walk.lower(nodes)[0].reshape(())
-        found = uop_ir.gradients(y, [nodes[x] for x in targets], settings.context("fast"))
-        return Recipe([nodes[x] for x in operands], found)
+        with following() as origins:
+            y = walk.lower(nodes)[0].reshape(())
+            found = uop_ir.gradients(y, [nodes[x] for x in targets], settings.context("fast"))
+        return Recipe([nodes[x] for x in operands], found, origins)
 
     recipe, operands = _recipes.find(walk, (wanted, settings), differentiate)
     for changing in operands[len(walk.inputs) :]:

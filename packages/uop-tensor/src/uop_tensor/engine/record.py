@@ -10,9 +10,10 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 
-from uop_ir import DType, Scalar, UOp
+from uop_ir import DType, Scalar, UOp, wants_origins
 from uop_tensor.engine.cache import Cache
 from uop_tensor.engine.handle import Handle, state, unwatched, value_of, wrap
+from uop_tensor.engine.origins import located
 from uop_tensor.engine.realize import catch_up
 from uop_tensor.engine.value import Recipe, Value, Walk, number_value, params_for
 
@@ -42,6 +43,8 @@ def record(recipe: Recipe, src: Sequence[Value]) -> Value:
     The loop shows only in the clock. If an operand is still lazy although the clock has moved since
     it was made, then its chain has lived through one more turn.
     """
+    if wants_origins():
+        recipe = located(recipe)
     tracked, depth, turns, now = False, 0, 0, state.clock
     for x in src:
         if x.tracked:

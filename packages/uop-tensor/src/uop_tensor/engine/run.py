@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 import uop_ir
-from uop_ir import FaultError, Graph, Op, transform
+from uop_ir import FaultError, Graph, Op, UOp, transform
+from uop_tensor.engine.anomaly import Detector
 from uop_tensor.engine.cache import StructureCache
 from uop_tensor.engine.memory import Block, allocate, scalar_block
+from uop_tensor.engine.origins import following
 from uop_tensor.engine.value import Value, Walk, params_for
 from uop_tensor.errors import JitError
 
@@ -29,8 +32,11 @@ class Step:
     def __init__(self, walk: Walk, operands: Sequence[Value]) -> None:
         self.compiled = uop_ir.compile(graph_of(walk, operands), default_numerics="fast")
         self.results = [(root.type[0], math.prod(root.type[1])) for root in walk.roots]
+        self.detector = _detector(walk, operands) if uop_ir.settings().detect_anomaly else None
 
     def __call__(self, arrays: list[NDArray[Any]], debug: int, started: float) -> list[Block]:
+        if self.detector:
+            self.detector(arrays)
         blocks = [allocate(dtype, size) for dtype, size in self.results]
         buffers = arrays + [block.array for block in blocks]
         scheduled = perf_counter()
@@ -49,9 +55,19 @@ steps: StructureCache[Step] = StructureCache(256)
 
 
 def graph_of(walk: Walk, operands: Sequence[Value]) -> Graph:
+    with following() as origins:
+        return replace(Graph.of(*_lowered(walk, operands)), origins=origins)
+
+
+def _lowered(walk: Walk, operands: Sequence[Value]) -> tuple[list[UOp], list[UOp]]:
     params = params_for(operands)
     outputs = transform(walk.lower(params), lambda u: u.src[0] if u.op is Op.DETACH else None)
-    return Graph.of(list(params.values()), outputs)
+    return list(params.values()), outputs
+
+
+def _detector(walk: Walk, operands: Sequence[Value]) -> Detector:
+    with uop_ir.Origins().following() as origins:
+        return Detector(*_lowered(walk, operands), origins)
 
 
 def find_step(walk: Walk, settings: Settings) -> tuple[Step, list[Value]]:

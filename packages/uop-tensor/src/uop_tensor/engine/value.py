@@ -13,25 +13,43 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from uop_ir import DType, Op, Scalar, UOp, substitute, toposort
+from uop_ir import DType, Op, Origin, Origins, Scalar, UOp, substitute, toposort
 from uop_tensor.engine.memory import Block, scalar_block
 
 Shape = tuple[int, ...]
 Type = tuple[DType, Shape]
 
+_UNNOTED = Origin("an op whose line was not noted")
+
 
 class Recipe:
-    """The graphs `outputs`, over `params`. Recipes are cached, so they compare by identity."""
+    """The graphs `outputs`, over `params`. Recipes are cached, so they compare by identity.
 
-    __slots__ = ("differentiable", "outputs", "params", "types")
+    `origin` is the line that uses it, if that was noted. One that stands for many operations, as
+    a gradient does, has the origins of its nodes in `inner`.
+    """
 
-    def __init__(self, params: Sequence[UOp], outputs: Sequence[UOp]) -> None:
+    __slots__ = ("differentiable", "inner", "origin", "outputs", "params", "types")
+
+    def __init__(
+        self, params: Sequence[UOp], outputs: Sequence[UOp], inner: Origins | None = None
+    ) -> None:
+        self.origin, self.inner = _UNNOTED, inner
         self.params, self.outputs = tuple(params), tuple(outputs)
         self.types = [(y.dtype, y.shape) for y in outputs]
         self.differentiable = [y.dtype.is_float and y.op is not Op.DETACH for y in outputs]
 
     def bind(self, operands: Sequence[UOp]) -> list[UOp]:
-        return substitute(self.outputs, dict(zip(self.params, operands, strict=True)))
+        given = dict(zip(self.params, operands, strict=True))
+        if (origins := Origins.current()) is None:
+            return substitute(self.outputs, given)
+        nodes = toposort(self.outputs)
+        with Origins().following():  # here, a param does not mean what it does outside
+            bound = dict(zip(nodes, substitute(nodes, given), strict=True))
+        for node in nodes:
+            if node.src:
+                origins.setdefault(bound[node], (self.inner or {}).get(node) or self.origin)
+        return [bound[y] for y in self.outputs]
 
 
 class Leaf:

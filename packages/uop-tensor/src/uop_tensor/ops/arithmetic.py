@@ -94,6 +94,7 @@ def _binary(name: str, rule: Rule, doc: str, kind: str = "number") -> tuple[Bina
         y, dtype = pair(x, other, wraps)
         return apply(build, (y, x), dtype)
 
+    mirror.__code__ = mirror.__code__.replace(co_name=name)
     return as_method(method, name, doc), mirror
 
 

@@ -22,6 +22,7 @@ def as_method(function: F, name: str, doc: str) -> F:
     """Name a function that a factory made, for `help` and for pickle, as a method of `Tensor`."""
     function.__name__, function.__qualname__, function.__doc__ = name, f"Tensor.{name}", doc
     function.__module__ = "uop_tensor"
+    function.__code__ = function.__code__.replace(co_name=name)  # as a stack shows it
     return function
 
 
