@@ -11,5 +11,6 @@ our_autodiff: stages.Autodiff = autodiff
 our_expander: stages.Expander = expander
 our_simplifier: stages.Simplifier = simplifier
 our_kernelizer: stages.Kernelizer = uop_kernelize.kernelize
+our_scheduler: stages.Scheduler[uop_kernelize.Work, uop_kernelize.Schedule] = uop_kernelize.schedule
 our_renderer: stages.Renderer = uop_render_c.render
 our_runtime: stages.Runtime = uop_render_c.load

@@ -53,6 +53,17 @@ def matmul(a, b):
     return fold(a.reshape((*a.shape, 1)).expand(shape) * broadcast(b, shape), Op.ADD, -2)
 
 
+def pairs(a, b):
+    """Each row of `a` beside each row of `b`."""
+    shape = (a.shape[0], *b.shape)
+    return a.reshape((a.shape[0], 1, a.shape[1])).expand(shape), broadcast(b, shape)
+
+
+def distances(a, b):
+    x, y = pairs(a, b)
+    return fold((x - y) * (x - y), Op.ADD, 2)
+
+
 def softmax(x):
     e = (x - fold(x.apply(Op.DETACH), Op.MAX, -1, keep=True)).apply(Op.EXP)
     return e.apply(Op.FDIV, fold(e, Op.ADD, -1, keep=True))
@@ -109,3 +120,7 @@ def check_graph(graph, buffers, context):
 
 def check(*outputs, context=FAST):
     return check_graph(*graph_of(*outputs), context)
+
+
+def schedules_of(plan):
+    return [line for kernel in plan.kernels for line in kernel.note.schedules]

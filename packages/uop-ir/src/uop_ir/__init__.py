@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from uop_ir.driver.compiled import Compiled, KernelTime
     from uop_ir.driver.pipeline import compile as compile
     from uop_ir.driver.pipeline import make_plan
+    from uop_ir.driver.stopwatch import fastest
     from uop_ir.dtype import DType, Scalar, dtypes
     from uop_ir.errors import FaultError, InvalidGraphError, SettingError, StageError, UopError
     from uop_ir.expander import expand, expand_math
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from uop_ir.rewrite import Rules, record_rewrites
     from uop_ir.stages import Context, Program, Target
     from uop_ir.swap.boundary import simplify
-    from uop_ir.swap.config import Settings, options, settings, wants_origins
+    from uop_ir.swap.config import Settings, configure, options, settings, wants_origins
     from uop_ir.swap.cores import usable_cores
     from uop_ir.swap.gradients import gradients
     from uop_ir.swap.registry import stage, stage_name
@@ -93,11 +94,13 @@ __all__ = [
     "UOp",
     "UopError",
     "Window",
+    "configure",
     "dtypes",
     "evaluate",
     "expand",
     "expand_math",
     "explain",
+    "fastest",
     "fold_op",
     "format_kernel",
     "format_plan",
@@ -132,6 +135,7 @@ _NAMES_BY_MODULE = {
     "course.explainer": "explain",
     "driver.compiled": "Compiled KernelTime",
     "driver.pipeline": "compile make_plan",
+    "driver.stopwatch": "fastest",
     "dtype": "DType Scalar dtypes",
     "errors": "FaultError InvalidGraphError SettingError StageError UopError",
     "expander": "expand expand_math",
@@ -152,7 +156,7 @@ _NAMES_BY_MODULE = {
     "rewrite": "Rules record_rewrites",
     "stages": "Context Program Target",
     "swap.boundary": "simplify",
-    "swap.config": "Settings options settings wants_origins",
+    "swap.config": "Settings configure options settings wants_origins",
     "swap.cores": "usable_cores",
     "swap.gradients": "gradients",
     "swap.registry": "stage stage_name",

@@ -54,7 +54,8 @@ class Note:
 
     `ops` names its source ops, `nodes` are the graph's nodes that it computes, and `reasons` say
     why some of those are stored. `unscheduled`, if given, makes a kernel of plain loops for the
-    same work, to be read beside this one.
+    same work, to be read beside this one. `schedules` has a line for each of its nests, with the
+    schedule that it was given.
     """
 
     ops: str = ""
@@ -62,6 +63,7 @@ class Note:
     nodes: tuple[UOp, ...] = ()
     reasons: tuple[tuple[UOp, str], ...] = ()
     unscheduled: Callable[[], Kernel] | None = None
+    schedules: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

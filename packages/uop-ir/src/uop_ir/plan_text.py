@@ -1,6 +1,7 @@
 """A plan as text, for people to read.
 
     kernel 0: r_2_3(b0=t1, b1=slot0)  # reduce
+      # i0=2, sum over k0=3: Loops(order=('i0', 'k0'), unroll=('k0',))
       for i0 in range(2):
         a0[0] = 0.0
         for i1 in unroll(3):
@@ -48,7 +49,8 @@ def format_plan(plan: Plan) -> str:
         lines += ["", f"kernel {number}: {kernel.name}({args}){note}"]
         twin = first.setdefault((kernel.params, kernel.body), number)
         body = format_kernel(kernel).splitlines() if twin == number else [f"as kernel {twin}"]
-        lines += [f"  {line}" for line in body]
+        schedules = [f"# {line}" for line in kernel.note.schedules if twin == number]
+        lines += [f"  {line}" for line in schedules + body]
     return "\n".join(lines) + "\n"
 
 

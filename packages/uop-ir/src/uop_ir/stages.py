@@ -1,4 +1,4 @@
-"""The six stages: what each is given, and what it must return.
+"""The seven stages: what each is given, and what it must return.
 
 A stage is any callable with the signature below. It may carry these attributes:
 
@@ -10,9 +10,9 @@ A stage is any callable with the signature below. It may carry these attributes:
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
@@ -24,6 +24,8 @@ from uop_ir.plan import Plan
 API_VERSION = 1
 
 Numerics = Literal["exact", "fast"]
+WorkT = TypeVar("WorkT", contravariant=True)
+ScheduleT = TypeVar("ScheduleT", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,11 @@ class Target:
 
     `vector_bytes` is the size of a vector register (0 for none) and `registers` their number.
     `ops` are those beyond the core that a kernel may hold. `cores` is how many the machine has,
-    however many threads will run.
+    however many threads will run; it may shape the work, but never changes a result.
+
+    The rest describe one core, and default to what is usual: the sizes of its data caches and of
+    their lines, how many multiply-adds or loads it can start in a cycle (`ports`), and the cycles
+    that a multiply-add takes (`latency`).
     """
 
     vector_bytes: int = 0
@@ -40,6 +46,11 @@ class Target:
     threads: bool = False
     ops: frozenset[Op] = frozenset()
     cores: int = 2
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    line_bytes: int = 64
+    ports: int = 2
+    latency: int = 4
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,9 @@ class Context:
     """The settings that every stage is given.
 
     With `portable`, the source is to be one file of standard C that needs no runtime.
+
+    `fuse_reduce` says whether a reduction may share a kernel with what reads it: always, never, or
+    as a function of the two nodes answers. None leaves that to the kernelizer.
     """
 
     numerics: Numerics = "exact"
@@ -54,6 +68,7 @@ class Context:
     target: Target = Target()
     threads: int = 1
     portable: bool = False
+    fuse_reduce: bool | Callable[[UOp, UOp], bool] | None = None
 
 
 class Autodiff(Protocol):
@@ -74,6 +89,14 @@ class Simplifier(Protocol):
 class Kernelizer(Protocol):
     def __call__(self, graph: Graph, context: Context, /) -> Plan:
         """A plan that leaves the buffers, and fails the checks, as the graph does."""
+
+
+class Scheduler(Protocol[WorkT, ScheduleT]):
+    def __call__(self, work: WorkT, context: Context, /) -> ScheduleT | None:
+        """How the loops of one nest are to run; None leaves it to ours.
+
+        The kernelizer calls this, and so defines both types: see `uop_kernelize.Work`.
+        """
 
 
 class Renderer(Protocol):

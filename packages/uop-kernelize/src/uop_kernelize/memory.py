@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from uop_ir import DType, Kernel, Plan
-from uop_kernelize.blocks import Blocks
+from uop_kernelize.nests.blocks import Blocks
 
 # Only this many of the latest idle temporaries are considered; older ones have left the cache.
 RECENT = 64

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from uop_ir import ELEMENTWISE_OPS, Context, Graph, Op, Plan, run_order
-from uop_kernelize.fuse import fuse
-from uop_kernelize.group import group
+from uop_kernelize.cpu.kernels import make_kernels
+from uop_kernelize.cpu.machine import budget_for
+from uop_kernelize.fusion.fuse import fuse, kept_alone
+from uop_kernelize.fusion.group import group
+from uop_kernelize.fusion.reassociate import reassociate
 from uop_kernelize.memory import plan_memory
-from uop_kernelize.rangeify import rangeify
-from uop_kernelize.reassociate import reassociate
-from uop_kernelize.schedule import schedule
+from uop_kernelize.nests.rangeify import rangeify
 
 
 class Kernelizer:
@@ -19,12 +20,13 @@ class Kernelizer:
 
     def __call__(self, graph: Graph, context: Context, /) -> Plan:
         """Cut a shaped graph into kernels, and give each its loops and its memory."""
-        graph = reassociate(graph, context)
+        budget = budget_for(context)
+        graph = reassociate(graph, context) if budget.tiles else graph
         order = run_order(graph)
         stored = fuse(order, context)
-        steps, blocks = rangeify(graph, order, stored)
-        groups = group(steps, blocks, context)
-        kernels = schedule(groups, blocks, stored, context)
+        steps, blocks = rangeify(graph, order, stored, kept_alone(stored))
+        groups = group(steps, blocks, context, budget)
+        kernels = make_kernels(groups, blocks, stored, context)
         return plan_memory(kernels, blocks)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from uop_ir import DType, UOp, dtypes
+from uop_ir import DType, UOp, configure, dtypes
 from uop_tensor import protocols
 from uop_tensor.engine import random
 from uop_tensor.engine.backward import backward
@@ -47,7 +47,30 @@ from uop_tensor.protocols import augmented, operator
 
 
 class _ClassSettings(type):
-    """`Tensor.training` and `Tensor.rng` are set on the class, so their properties live here."""
+    """`Tensor.training` and its like are set on the class, so their properties live here."""
+
+    _opt: Any = None
+    _fuse_reduce: Any = None
+
+    @property
+    def opt(cls) -> Any:
+        """The scheduler, as `options(scheduler=)` takes it, or None for the usual one."""
+        return _ClassSettings._opt
+
+    @opt.setter
+    def opt(cls, scheduler: Any) -> None:
+        configure(scheduler=scheduler)
+        _ClassSettings._opt = scheduler
+
+    @property
+    def fuse_reduce(cls) -> Any:
+        """Whether a reduction may be fused into its reader: a bool, a function of both, or None."""
+        return _ClassSettings._fuse_reduce
+
+    @fuse_reduce.setter
+    def fuse_reduce(cls, allowed: Any) -> None:
+        configure(fuse_reduce=allowed)
+        _ClassSettings._fuse_reduce = allowed
 
     @property
     def training(cls) -> bool:

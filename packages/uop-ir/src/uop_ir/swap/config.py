@@ -20,14 +20,14 @@ from uop_ir.errors import SettingError
 from uop_ir.stages import Context, Numerics
 from uop_ir.swap.cores import usable_cores
 
-KINDS = ("autodiff", "expander", "simplifier", "kernelizer", "renderer", "runtime")
+KINDS = ("autodiff", "expander", "simplifier", "kernelizer", "scheduler", "renderer", "runtime")
 MAX_THREADS = 1024  # More is surely a slip, and each thread costs a stack.
 
 StageChoice = str | Callable[..., Any]
 
 
 class Given:
-    """A stage that was given as an object. It compares by identity, so it need not be hashable."""
+    """A stage or hook given as an object. It compares by identity, so it need not be hashable."""
 
     __slots__ = ("identity", "stage")
 
@@ -35,6 +35,9 @@ class Given:
         self.stage = stage
         # `x.method` is a new object each time that it is written, but the same stage.
         self.identity = id(getattr(stage, "__self__", None)), id(getattr(stage, "__func__", stage))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.stage(*arguments)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Given) and other.identity == self.identity
@@ -70,10 +73,13 @@ class Settings(NamedTuple):
     reloads: int = 0
     detect_anomaly: bool = False
     explaining: bool = False
+    scheduler: str | Given = "default"
+    fuse_reduce: bool | Given | None = None
 
     def context(self, default_numerics: Numerics = "exact") -> Context:
         """These settings as a stage is given them, with the default target."""
-        return Context(self.numerics or default_numerics, self.opt, threads=self.threads)
+        numerics = self.numerics or default_numerics
+        return Context(numerics, self.opt, threads=self.threads, fuse_reduce=self.fuse_reduce)
 
 
 def _stage(name: str, value: Any) -> str | Given:
@@ -106,6 +112,10 @@ def _switch(name: str, value: Any) -> bool:
     return value in (True, "1")
 
 
+def _switch_or_hook(name: str, value: Any) -> bool | Given:
+    return Given(value) if callable(value) else _switch(name, value)
+
+
 _READERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(KINDS, _stage),
     "numerics": _numerics,
@@ -113,6 +123,7 @@ _READERS: dict[str, Callable[[str, Any], Any]] = {
     "threads": _whole(1, MAX_THREADS),
     "debug": _whole(0, 9),
     "detect_anomaly": _switch,
+    "fuse_reduce": _switch_or_hook,
 }
 _VARIABLES = (*(f"UOP_{field.upper()}" for field in _READERS), "UOP_CACHE", "CC", "OPT", "DEBUG")
 _ENCODED = tuple(map(os.fsencode, _VARIABLES))
@@ -123,6 +134,7 @@ class _Overrides(threading.local):
 
 
 _overrides = _Overrides()
+_configured: tuple[tuple[str, Any], ...] = ()
 
 # For each swapped stage that the registry has loaded by name: its module, attribute and object.
 WATCHED: dict[tuple[str, str], Any] = {}
@@ -139,6 +151,7 @@ def options(
     expander: StageChoice | None = None,
     simplifier: StageChoice | None = None,
     kernelizer: StageChoice | None = None,
+    scheduler: StageChoice | None = None,
     renderer: StageChoice | None = None,
     runtime: StageChoice | None = None,
     numerics: Numerics | None = None,
@@ -146,13 +159,15 @@ def options(
     threads: int | None = None,
     debug: int | None = None,
     detect_anomaly: bool | None = None,
+    fuse_reduce: bool | Callable[..., bool] | None = None,
 ) -> Iterator[None]:
     """Override settings on this thread, inside a `with` block. None leaves one as it is.
 
     A stage is a registered name, "module:attribute", or the callable itself.
     """
-    stages = (autodiff, expander, simplifier, kernelizer, renderer, runtime)
-    given = zip(_READERS, (*stages, numerics, opt, threads, debug, detect_anomaly), strict=True)
+    stages = (autodiff, expander, simplifier, kernelizer, scheduler, renderer, runtime)
+    others = (numerics, opt, threads, debug, detect_anomaly, fuse_reduce)
+    given = zip(_READERS, (*stages, *others), strict=True)
     chosen = {k: _READERS[k](f"the option {k}", value) for k, value in given if value is not None}
     outer = _overrides.items
     _overrides.items = tuple((dict(outer) | chosen).items())
@@ -162,9 +177,24 @@ def options(
         _overrides.items = outer
 
 
+def configure(**chosen: Any) -> None:
+    """Set options for every thread, from now on. None takes one back.
+
+    They override the environment, and a `with options(...)` block overrides them.
+    """
+    global _configured
+    if unknown := chosen.keys() - _READERS.keys():
+        raise SettingError(f"no option is called {min(unknown)}; there are {', '.join(_READERS)}")
+    kept = {k: value for k, value in _configured if k not in chosen}
+    new = {k: _READERS[k](f"the option {k}", v) for k, v in chosen.items() if v is not None}
+    _configured = tuple((kept | new).items())
+
+
 def settings() -> Settings:
     """The settings now in force on this thread. Raises `SettingError` for a bad value."""
-    found = _snapshot(_environment(), _overrides.items, usable_cores(), _count_reloads())
+    found = _snapshot(
+        _environment(), _configured + _overrides.items, usable_cores(), _count_reloads()
+    )
     return found._replace(explaining=True) if EXPLAINING else found
 
 
@@ -175,7 +205,7 @@ def wants_origins() -> bool:
     """
     if EXPLAINING:
         return True
-    for name, value in _overrides.items:
+    for name, value in _overrides.items + _configured:
         if name == "detect_anomaly":
             return bool(value)
     plain = getattr(os.environ, "_data", None)

@@ -22,6 +22,7 @@ DEFAULTS = {
     "expander": "uop_ir.expander:expander",
     "simplifier": "uop_ir.simplifier:simplifier",
     "kernelizer": "uop_kernelize:kernelize",
+    "scheduler": "uop_kernelize:schedule",
     "renderer": "uop_render_c:render",
     "runtime": "uop_render_c:load",
 }

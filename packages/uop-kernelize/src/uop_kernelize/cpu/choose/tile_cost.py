@@ -1,0 +1,198 @@
+"""A model of the cycles that a contraction takes, for one way of cutting it up.
+
+A task's time is the sum of four parts: its tiles' loops, fetching and packing its panels, fetching
+and packing its rows, and finishing its outputs. The constants are fitted.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from functools import lru_cache
+from typing import NamedTuple
+
+from uop_ir import Op, UOp
+from uop_kernelize.cpu.boxes import box_shape
+from uop_kernelize.cpu.choose.elementwise import TRANSPOSED, access_cost, write_cost
+from uop_kernelize.cpu.machine import MIN_PARALLEL_CYCLES, l2_room, lanes_for
+from uop_kernelize.cpu.work import Problem
+from uop_kernelize.nests.access import strides
+from uop_kernelize.nests.cost import ceil_div, expression_cost, round_up
+from uop_kernelize.nests.nest import extent, volume
+from uop_kernelize.nests.product import Side
+
+# ---- Cycles
+LOAD = 1.2  # for a load in a tile's loop, of which the target issues `ports` at once
+STEP_OVERHEAD = 0.8  # to go round a tile's loop
+TILE_OVERHEAD = 30  # to set a tile up and put it away
+EVICTED_ROWS = 4  # more for each step, if the rows do not stay in L1
+STRIDED_ROWS = 0.5  # more for each step, if each term of a row is in another cache line
+PACKED_ROWS = 4  # to pack a vector of the rows
+CACHED, STREAMED, MISSED = 1, 2, 10  # for a vector from L2; from beyond it, prefetched; and not
+
+# ---- What the caches and the hardware prefetcher manage
+STREAMS = 32  # the prefetcher follows this many rows side by side,
+LONG_STREAM = 8  # if each is read for this many panels
+SHORT_STRIDE = 4  # cache lines; it also follows one stream with a stride up to this
+L1_WAY_BYTES = 4096  # addresses a page apart compete for one set of the L1 cache,
+L1_WAYS = 4  # and one operand may have half of a set's eight lines
+
+# ---- When packing pays
+TURNED_DEPTH = 256  # from here on, rows that lie side by side are turned as they are packed
+FEW_TILES = 2  # a panel that no more tiles than this read is packed only if it must be
+FEW_STRADDLING_TILES = 4  # with more, a panel that straddles cache lines is packed
+
+# ---- Threads
+LAST_TASK = 0.15  # the share of a task for which the other threads wait at the end
+MOST_USEFUL_CORES = 32  # blocks are not made smaller for any more cores than this
+
+
+class Blocking(NamedTuple):
+    """Blocks of up to `height` x `width` outputs and `depth` terms; tiles of `rows` x `vectors`."""
+
+    height: int
+    width: int
+    depth: int
+    rows: int
+    vectors: int
+
+
+class Estimate(NamedTuple):
+    """The blocks that a blocking makes, the cycles for each, and what is best packed."""
+
+    blocks: int
+    cycles: float
+    pack_panel: bool
+    pack_rows: bool
+    turn_rows: bool
+
+    def time(self, cores: int) -> float:
+        """The cycles that the cores spend, idle ones included.
+
+        A plan must not depend on the number of threads, so this blends two and all the cores.
+        """
+        if not cores or self.blocks * self.cycles <= MIN_PARALLEL_CYCLES:
+            return self.cycles * self.blocks
+        turns = round_up(self.blocks, 2) + round_up(self.blocks, min(cores, MOST_USEFUL_CORES))
+        return self.cycles * (turns / 2 + LAST_TASK)
+
+
+class Model:
+    """A contraction with the axis `lane` in the lanes."""
+
+    def __init__(self, work: Problem, lane: UOp) -> None:
+        nest, target = work.nest, work.context.target
+        self.work, self.lane, self.target = work, lane, target
+        self.row_side, self.panel_side = work.product.facing(lane)
+        self.row_sizes = tuple(map(extent, self.row_side.axes_in_memory_order))
+        self.rows, self.columns = math.prod(self.row_sizes), extent(lane)
+        self.terms = volume(nest.fold_axes)
+        self.batch = volume(nest.axes) // (self.rows * self.columns)
+        self.itemsize = max(nest.total.dtype.itemsize, 4)
+        self.lanes = lanes_for(round_up(self.columns, 4), target, self.itemsize)
+        self.line, self.l2 = target.line_bytes, l2_room(target)
+
+        self.fold_order = work.fold_order(self.row_side)
+        self.panel_stride = self._bytes_between_terms(self.panel_side)
+        self.row_stride = self._bytes_between_terms(self.row_side)
+        self.can_turn = len(self.row_sizes) == len(nest.fold_axes) == 1 and self.rows_are_strided
+        self.panel_is_computed = any(x.op is not Op.LOAD for x in self.panel_side.operands)
+        self.rows_are_computed = any(x.op is not Op.LOAD for x in self.row_side.operands)
+        self.shuffling = self._shuffling()
+        self.packing = expression_cost(self.panel_side.operands) + self.shuffling
+        self.finishing = expression_cost(nest.effects) + write_cost(work, lane) / 2
+        self.result_strides = [strides(view).get(lane, 0) for view in nest.finishing_views]
+
+    @property
+    def rows_are_strided(self) -> bool:
+        return self.row_stride > self.line
+
+    def _bytes_between_terms(self, side: Side) -> int:
+        steps = (abs(strides(view).get(self.fold_order[-1], 0)) for view in side.views)
+        return max(steps, default=0) * self.itemsize
+
+    def _shuffling(self) -> float:
+        """The cycles to put a vector of the panel together, if it is not contiguous."""
+        moves = list(map(strides, self.panel_side.views))
+        cost = access_cost(moves, self.lane, self.target, self.work.nest.fold_axes)
+        along_terms = all(move.get(self.fold_order[-1]) == 1 for move in moves)
+        in_squares = along_terms and self.terms >= self.lanes
+        return min(cost, TRANSPOSED * len(moves)) if in_squares else cost
+
+    def turns_rows(self, depth: int) -> bool:
+        return self.can_turn and depth >= TURNED_DEPTH
+
+    def tiles_down(self, height: int, rows: int) -> int:
+        """How many tiles of `rows` rows use each panel, in a block of about this height."""
+        return ceil_div(_cut(self.row_sizes, height, rows)[1], rows)
+
+    def estimate(self, blocking: Blocking) -> Estimate:
+        depth, span = blocking.depth, blocking.vectors * self.lanes
+        row_blocks, height = _cut(self.row_sizes, blocking.height, blocking.rows)
+        column_blocks, width = _cut((self.columns,), blocking.width, span)
+        tiles, panels = ceil_div(height, blocking.rows), ceil_div(width, span)
+
+        pack_panel = bool(width % span) or self._packs_panel(tiles, depth)
+        rows_stay = _stays_cached(self.row_stride, depth, self.line)
+        pack_rows = panels > 1 and (self.rows_are_computed or not rows_stay)
+        turn_rows = pack_rows and self.turns_rows(depth)
+        if pack_rows and not rows_stay:  # packed terms lie an odd number of lines apart
+            rows_stay = turn_rows or _stays_cached(3 * self.line, depth, self.line)
+
+        step = self._step(blocking, rows_stay, turn_rows)
+        tile = self.terms * step + ceil_div(self.terms, depth) * TILE_OVERHEAD
+        panel_vector = self._fetch_panel(depth, panels) + pack_panel * self.packing
+        row_vector = self._fetch_rows(depth, pack_rows, turn_rows)
+        cycles = tiles * panels * tile
+        cycles += panels * blocking.vectors * self.terms * panel_vector
+        cycles += height * (self.terms * row_vector + width * self.finishing) / self.lanes
+        if column_blocks > 1:  # each row of each result then starts with a miss
+            cycles += height * sum(map(bool, self.result_strides)) * MISSED
+        blocks = self.batch * row_blocks * column_blocks
+        return Estimate(blocks, cycles, pack_panel, pack_rows, turn_rows)
+
+    def _packs_panel(self, tiles: int, depth: int) -> bool:
+        """A panel is packed if it needs shuffles, or if several tiles would each read it badly."""
+        straddles = self.panel_stride % self.line != 0 and tiles > FEW_STRADDLING_TILES
+        evicted = not _stays_cached(self.panel_stride, depth, self.line)
+        reads_badly = self.panel_is_computed or straddles or evicted
+        return bool(self.shuffling) or (tiles > FEW_TILES and reads_badly)
+
+    def _step(self, blocking: Blocking, rows_stay: bool, turn_rows: bool) -> float:
+        """One term of one tile. It waits for its arithmetic, its loads or the term before it."""
+        rows, vectors, target = blocking.rows, blocking.vectors, self.target
+        arithmetic = rows * vectors * self.work.product.combining
+        loads = rows * len(self.row_side.operands) + vectors * len(self.panel_side.operands)
+        busy = max(arithmetic / target.ports, LOAD * loads / target.ports, target.latency + 1)
+        strided = self.rows_are_strided and not turn_rows
+        return busy + (STEP_OVERHEAD + EVICTED_ROWS * (not rows_stay) + STRIDED_ROWS * strided)
+
+    def _fetch_panel(self, depth: int, panels: int) -> float:
+        if self.columns * self.terms * self.itemsize <= self.l2:
+            return CACHED
+        one_stream = self.panel_stride <= SHORT_STRIDE * self.line
+        return STREAMED if one_stream or (depth <= STREAMS and panels >= LONG_STREAM) else MISSED
+
+    def _fetch_rows(self, depth: int, pack_rows: bool, turn_rows: bool) -> float:
+        cached = self.rows * self.terms * self.itemsize <= self.l2
+        streamed = pack_rows or self.row_stride <= SHORT_STRIDE * self.line or depth <= STREAMS
+        fetch = STREAMED if cached or streamed else 2 * MISSED
+        return fetch + PACKED_ROWS * pack_rows + TRANSPOSED * turn_rows
+
+
+@lru_cache(maxsize=1024)
+def _stays_cached(stride: int, count: int, line: int) -> bool:
+    """Whether reads `stride` bytes apart stream in, or spread over enough sets to stay in L1."""
+    if stride <= line:
+        return True
+    lines_in_set = Counter(k * stride % L1_WAY_BYTES // line for k in range(count))
+    return max(lines_in_set.values()) <= L1_WAYS
+
+
+@lru_cache(maxsize=1024)
+def _cut(sizes: tuple[int, ...], most: int, multiple: int) -> tuple[int, int]:
+    """The number and the volume of the boxes that `Writer.box` makes."""
+    cut, part = box_shape(sizes, most, multiple)
+    if cut < 0:
+        return 1, math.prod(sizes)
+    return math.prod(sizes[:cut]) * ceil_div(sizes[cut], part), part * math.prod(sizes[cut + 1 :])

@@ -1,0 +1,147 @@
+"""Schedules for a contraction: list the ways to cut it up, and rank them by `tile_cost`.
+
+The lane axis sets the results' layout and the depth sets each sum's order, so both can change bits
+in fast numerics. They are chosen first, for a nominal machine. Only then do the real cores count.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from uop_kernelize.cpu.boxes import box_shape
+from uop_kernelize.cpu.choose.tile_cost import TURNED_DEPTH, Blocking, Estimate, Model
+from uop_kernelize.cpu.machine import NOMINAL_CORES, is_worth_prefetching, tasks_for
+from uop_kernelize.cpu.schedules import Tiles
+from uop_kernelize.cpu.work import Problem
+from uop_kernelize.nests.access import strides
+from uop_kernelize.nests.cost import ceil_div
+from uop_kernelize.nests.nest import extent
+
+# The constants of this file are fitted. These are the sizes of block to consider.
+HEIGHTS, WIDTHS, DEPTHS = (512, 256, 128, 64), (2048, 1024, 256, 128, 64, 32, 16), (1024, 128, 16)
+# A sum of so few terms is never sliced.
+SHALLOW = 64
+# A wider tile would leave too few registers for its rows.
+MOST_VECTORS = 4
+# Deep slices of turned rows touch their block so seldom that it may be this many times L2's size.
+SELDOM_TOUCHED = 8
+# Strips need their panels packed. That costs little once this many tiles use each.
+MANY_TILES = 8
+# The share of the L2 cache in which a task's panels wait for the next strip.
+PANELS_SHARE = 2 / 3
+# An innermost loop over this few terms, such as a row of a 3 x 3 filter, is written out.
+UNROLLED_TERMS = 3
+# A panel that this many tiles use is prefetched. With more, fetching it takes little of the time.
+# With one, there is no work to hide the fetch behind.
+PREFETCHED_TILES = range(2, 7)
+
+
+class Option(NamedTuple):
+    model: Model
+    blocking: Blocking
+    estimate: Estimate
+
+
+def tile_candidates(work: Problem) -> Iterator[Tiles]:
+    lanes = [lane for side in reversed(work.product.sides) for lane in reversed(side.axes)]
+    models = [Model(work, lane) for lane in lanes]
+    options = [Option(m, b, m.estimate(b)) for m in models for b in _blockings(m)]
+
+    nominal_cores = 0 if work.in_task else NOMINAL_CORES
+    model, first, _ = min(options, key=lambda option: option.estimate.time(nominal_cores))
+    alike = [o for o in options if o.model is model and o.blocking.depth == first.depth]
+
+    cores = work.context.target.cores if work.has_threads else 0
+    tried = set()
+    for option in sorted(alike, key=lambda option: option.estimate.time(cores)):
+        if (block := (option.blocking.height, option.blocking.width)) not in tried:
+            tried.add(block)
+            blocks = _as_schedule(option, cores)
+            yield from (_with_prefetching(s, model) for s in (_in_strips(blocks, model), blocks))
+            yield replace(blocks, pack_rows=not blocks.pack_rows, turn_rows=False)
+
+
+def _blockings(model: Model) -> Iterator[Blocking]:
+    """Each tile that fits in the registers, in each block that fits in the L2 cache."""
+    depths: tuple[int, ...] = (*DEPTHS, TURNED_DEPTH) if model.can_turn else DEPTHS
+    tiles = list(_register_tiles(model))
+    for height, width, depth in itertools.product(
+        _up_to(model.rows, HEIGHTS),
+        _up_to(model.columns, WIDTHS),
+        [model.terms] if model.terms <= SHALLOW else _up_to(model.terms, depths),
+    ):
+        seldom = model.turns_rows(depth) and depth < model.terms
+        totals = height * (width // SELDOM_TOUCHED if seldom else width)
+        rows = height * depth if model.rows_are_strided else 0  # the others stream through
+        smallest = height <= HEIGHTS[-1] and width <= WIDTHS[-1] and depth <= SHALLOW
+        if smallest or (totals + rows) * model.itemsize <= model.l2:
+            yield from (Blocking(height, width, depth, *tile) for tile in tiles)
+
+
+def _up_to(whole: int, sizes: tuple[int, ...]) -> list[int]:
+    return list(dict.fromkeys(min(size, whole) for size in sizes))
+
+
+def _register_tiles(model: Model) -> Iterator[tuple[int, int]]:
+    """Rows and vectors, such that the totals, a row of the panel and two spares are registers."""
+    registers, operands = model.target.registers, len(model.panel_side.operands)
+    for vectors in range(1, min(ceil_div(model.columns, model.lanes), MOST_VECTORS) + 1):
+        most = max(min((registers - 2) // vectors - operands, registers // 2, model.rows), 1)
+        even = ceil_div(model.rows, ceil_div(model.rows, most))  # it leaves least to overlap
+        yield from ((rows, vectors) for rows in dict.fromkeys((most, even, max(most - 1, 1))))
+
+
+def _as_schedule(option: Option, cores: int) -> Tiles:
+    model, blocking, estimate = option
+    sizes = list(map(extent, model.fold_order))
+    cut, _ = box_shape(sizes, blocking.depth)
+    loops_in_tile = len(sizes) - max(cut, 0)
+    return Tiles(
+        model.work.name(model.lane),
+        model.lanes,
+        **blocking._asdict(),
+        pack_panel=estimate.pack_panel,
+        pack_rows=estimate.pack_rows,
+        turn_rows=estimate.turn_rows,
+        unroll=loops_in_tile > 1 and sizes[-1] <= UNROLLED_TERMS,
+        tasks=min(tasks_for(estimate.time(cores)), estimate.blocks) if cores else 1,
+    )
+
+
+def _in_strips(tiles: Tiles, model: Model) -> Tiles:
+    """The same tiles, a row of them at a time, if all of a task's panels can wait in L2.
+
+    The strip's rows and results then stay in L1. A task is made narrower for this if otherwise
+    every panel would fetch the rows from beyond L2.
+    """
+    assert tiles.height and tiles.width
+    in_rows = len(model.row_sizes) == 1 and set(model.result_strides) <= {0, 1}
+    tall = tiles.height >= (2 if tiles.pack_panel else MANY_TILES) * tiles.rows
+    if not (in_rows and tall and tiles.depth == model.terms) or model.work.limited:
+        return tiles
+    span, column_bytes = tiles.vectors * model.lanes, model.terms * model.itemsize
+    widest = max(int(model.l2 * PANELS_SHARE) // column_bytes // span, 1) * span
+    if tiles.width <= widest:
+        return replace(tiles, pack_panel=True, strips=True)
+    if tiles.height * column_bytes <= 2 * model.l2:
+        return tiles
+    tasks = tiles.tasks * ceil_div(tiles.width, widest) if tiles.tasks > 1 else 1
+    return replace(tiles, width=widest, pack_panel=True, strips=True, tasks=tasks)
+
+
+def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
+    """A sum in one slice fetches its results' memory, and one in several fetches its next panel."""
+    assert tiles.height and tiles.depth
+    sliced = tiles.depth < model.terms
+    views = model.panel_side.views if sliced else model.work.nest.finishing_views
+    lane, layouts = model.lane, model.work.layouts
+    contiguous = (v for v in views if strides(v).get(lane) == 1 or layouts.layout_for(v, lane))
+    if not any(is_worth_prefetching(view.memory, model.target) for view in contiguous):
+        return tiles
+    if not sliced:
+        return replace(tiles, prefetch_results=True)
+    few = model.tiles_down(tiles.height, tiles.rows) in PREFETCHED_TILES
+    return replace(tiles, prefetch_panel=few)

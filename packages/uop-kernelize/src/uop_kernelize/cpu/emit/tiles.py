@@ -1,0 +1,172 @@
+"""Statements for `Tiles`, the schedule of `out[m, n] = f(sum over k of a[m, k] * b[k, n])`.
+
+    for each block of outputs, on any thread:
+        for each slice of k:
+            for each panel of columns:
+                copy b[slice, panel] to a dense scratch            # it stays in the L1 cache
+                for each tile of rows:
+                    for k in the slice:
+                        tile[i, j] += a[i, k] * panel[k, j]        # unrolled: it is in registers
+                    totals[rows, panel] += tile
+        out[block] = f(totals)
+
+m and k may each be several axes, and a and b any expressions. The copies and the last step are
+nests with no fold, and are scheduled as such.
+
+With strips, all the panels are copied first. Then the block is made a strip at a time, each one
+tile high.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from uop_ir import AxisKind, Linear, Op, UOp, substitute
+from uop_kernelize.cpu.emit.cut import Cut
+from uop_kernelize.cpu.emit.packing import pack_panel, pack_rows
+from uop_kernelize.cpu.machine import is_worth_prefetching
+from uop_kernelize.cpu.schedules import Tiles
+from uop_kernelize.cpu.work import Problem
+from uop_kernelize.cpu.writer import Body, Writer, identity, repeat
+from uop_kernelize.nests.access import strides
+from uop_kernelize.nests.nest import (
+    ZERO,
+    extent,
+    flatten,
+    resolve,
+    tidy_node,
+    unflatten,
+    views_in,
+    volume,
+)
+
+
+def emit_tiles(work: Problem, schedule: Tiles, writer: Writer) -> Body:
+    with writer.inside_task():
+        task = _Task(work, schedule, writer)
+        body = task.body()
+    return writer.spread(task.cut.blocks, body, schedule.tasks)
+
+
+class _Task:
+    """The statements that compute one block."""
+
+    def __init__(self, work: Problem, schedule: Tiles, writer: Writer) -> None:
+        self.schedule, self.writer, self.may_reorder = schedule, writer, work.may_reorder
+        self.cut = cut = Cut(work, schedule, writer)
+        self.dtype, self.fold_op = cut.nest.total.dtype, cut.nest.fold_op
+        self.pitch = extent(cut.panel) * cut.span  # the distance between two rows of totals
+        self.totals = writer.scratch(self.dtype, extent(cut.tile) * schedule.rows * self.pitch)
+
+    def body(self) -> Body:
+        cut = self.cut
+        fill_rows, rows = self._rows()
+        fill_panel, panel = self._panel()
+        (term,) = substitute([cut.term], dict(zip(cut.params, rows + panel, strict=True)))
+        tiles = repeat([cut.tile], self._tile(term))
+        if self.schedule.strips:
+            strip = [*fill_rows, *repeat([cut.panel], tiles), *self._finish()]
+            return [*repeat([cut.panel], fill_panel), *repeat(cut.strips, strip)]
+        one_slice = [*fill_rows, *repeat([cut.panel], [*fill_panel, *tiles])]
+        return [*self._clear(), *repeat(cut.slices.outer, one_slice), *self._finish()]
+
+    def _rows(self) -> tuple[Body, list[UOp]]:
+        """Statements that get a slice's rows ready, and how a tile then reads them."""
+        cut, schedule = self.cut, self.schedule
+        if not schedule.pack_rows:
+            return [], cut.row_operands
+        packed = [pack_rows(x, cut, schedule.turn_rows, self.writer) for x in cut.row_operands]
+        return [s for body, _ in packed for s in body], [operand for _, operand in packed]
+
+    def _panel(self) -> tuple[Body, list[UOp]]:
+        """The same for a panel. From here on, `cut.column` counts from the panel's start."""
+        cut, schedule = self.cut, self.schedule
+        if not schedule.pack_panel and extent(cut.column) % cut.span == 0:
+            return [], resolve(cut.panel_operands, {cut.column: cut.panel * cut.span + cut.column})
+        packed = [pack_panel(x, cut, schedule.strips, self.writer) for x in cut.panel_operands]
+        return [s for body, _ in packed for s in body], [operand for _, operand in packed]
+
+    def _clear(self) -> Body:
+        if not self.cut.is_sliced:
+            return []
+        each, start = self.writer.axis(self.totals.size), identity(self.fold_op, self.dtype)
+        return self.writer.copy([each], self.totals.at(each).store(start))
+
+    def _tile(self, term: UOp) -> Body:
+        """Fold one slice's terms into one tile, which stays in registers meanwhile."""
+        cut, schedule, writer = self.cut, self.schedule, self.writer
+        i = writer.axis(schedule.rows, AxisKind.UNROLL)
+        j = writer.axis(schedule.vectors, AxisKind.UNROLL)
+        lanes = writer.axis(schedule.lanes, AxisKind.VECTOR)
+        row, column = cut.tile * schedule.rows + i, j * schedule.lanes + lanes
+        terms, term_index = self._term_loops()
+        row_index = self._row_index(row)
+        (term,) = resolve([term], row_index | {cut.column: column} | term_index)
+
+        tile = writer.scratch(self.dtype, schedule.rows * cut.span).at(i * cut.span + column)
+        total = self.totals.at(row * self.pitch + cut.panel * cut.span + column)
+        first, last = identity(self.fold_op, self.dtype), tile.load()
+        if cut.is_sliced and self.may_reorder:  # a sum of short sums is the more accurate
+            last = total.load().apply(self.fold_op, last)
+        elif cut.is_sliced:
+            first = total.load()
+        update = tile.store(tile.load().apply(self.fold_op, term))
+        start, update, stop = resolve([tile.store(first), update, total.store(last)], {})
+        return [
+            *repeat([i], self._fetch_results(row_index)),
+            *repeat([i, j, lanes], [start]),
+            *repeat(terms, [*self._fetch_panel(term_index), *repeat([i, j, lanes], [update])]),
+            *repeat([i, j, lanes], [stop]),
+        ]
+
+    def _row_index(self, row: UOp) -> dict[UOp, UOp]:
+        """The row axes at a row of the block. A tile that hangs over the edge repeats the last."""
+        axes = self.cut.rows
+        inside = tidy_node(row.apply(Op.MIN, volume(axes) - 1))
+        return dict(zip(axes, unflatten(Linear.of(inside), list(map(extent, axes))), strict=True))
+
+    def _term_loops(self) -> tuple[list[UOp], dict[UOp, UOp]]:
+        """The loops over a slice's terms, and the slice's axes in terms of them."""
+        loops, index = self.writer.fold_steps(self.cut.slices)
+        if not self.schedule.unroll or len(loops) == 1 or loops[-1] in self.writer.limits:
+            return loops, index
+        unrolled = self.writer.axis(extent(loops[-1]), AxisKind.UNROLL)
+        return [*loops[:-1], unrolled], index | {loops[-1]: unrolled}
+
+    def _worth_fetching(self, views: list[UOp]) -> list[UOp]:
+        target, column = self.writer.context.target, self.cut.column
+        large = (view for view in views if is_worth_prefetching(view.memory, target))
+        return [view for view in large if strides(view).get(column) == 1]
+
+    def _fetch_results(self, row_index: dict[UOp, UOp]) -> Body:
+        """While a tile is summed, fetch the memory that the last step will need for its rows."""
+        cut = self.cut
+        if not self.schedule.prefetch_results:
+            return []
+        hints = [UOp(Op.PREFETCH, (v,)) for v in self._worth_fetching(cut.nest.finishing_views)]
+        line = max(self.writer.context.target.line_bytes // self.dtype.itemsize, 1)
+        body: Body = []
+        for start in range(0, cut.span, line):
+            column = (cut.panel * cut.span + start).apply(Op.MIN, extent(cut.column) - 1)
+            body += resolve(hints, row_index | {cut.column: tidy_node(column)})
+        return body
+
+    def _fetch_panel(self, term_index: dict[UOp, UOp]) -> Body:
+        """At each term, fetch the panel's row for the same term of the next slice."""
+        cut = self.cut
+        if not self.schedule.prefetch_panel or len(cut.slices.inner) > 1:
+            return []
+        (term,), hints = cut.slices.inner, []
+        for view in self._worth_fetching(views_in(*cut.panel_operands)):
+            block, offset = view.src
+            ahead = offset + max(strides(view).get(term, 0), 0) * extent(term)
+            hints.append(UOp(Op.PREFETCH, (block.at(ahead.apply(Op.MIN, block.size - 1)),)))
+        return resolve(hints, term_index | {cut.column: cut.panel * cut.span})
+
+    def _finish(self) -> Body:
+        """The nest's own effects, on the block's totals."""
+        cut = self.cut
+        total = self.totals.at((flatten(cut.rows) * self.pitch + Linear.of(cut.column)).node())
+        axes = tuple(axis for axis in (*cut.rows, cut.column) if axis is not ZERO)
+        rest = replace(cut.nest, axes=axes, term=None, fold_axes=())
+        return self.writer.chore(rest.rewritten({cut.nest.total: total.load()}))

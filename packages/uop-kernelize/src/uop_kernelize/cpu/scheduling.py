@@ -1,0 +1,95 @@
+"""One nest's way to statements: tidy it, ask the scheduler, check the answer, and emit it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from uop_ir import StageError, stage, stage_name
+from uop_kernelize.cpu.choose import scheduler as ours
+from uop_kernelize.cpu.choose.elementwise import best_lane
+from uop_kernelize.cpu.emit.folds import emit_partials, emit_passes
+from uop_kernelize.cpu.emit.loops import emit_loops, emit_squares
+from uop_kernelize.cpu.emit.tiles import emit_tiles
+from uop_kernelize.cpu.legal import why_illegal
+from uop_kernelize.cpu.machine import is_tuned
+from uop_kernelize.cpu.schedules import Loops, Partials, Passes, Schedule, Squares, Tiles
+from uop_kernelize.cpu.work import Problem
+from uop_kernelize.cpu.writer import Body, Writer
+from uop_kernelize.nests.nest import Nest, coalesce, partition, refine
+
+# A nest is cut where its masks change, into at most so many parts, and so many nodes in all. The
+# edges of a padded image take nine parts; past that, the C compiler's time outweighs the masks'.
+MOST_PARTS, MOST_NODES = 12, 1000
+
+_EMITTERS: dict[type, Callable[[Problem, Any, Writer], Body]] = {
+    Loops: emit_loops,
+    Squares: emit_squares,
+    Passes: emit_passes,
+    Partials: emit_partials,
+    Tiles: emit_tiles,
+}
+
+
+class Scheduling:
+    """Schedules the nests of one kernel, and keeps a line of text for each.
+
+    Where the choice is ours, `variant` 0 takes our best candidate, and the others its rivals.
+    """
+
+    def __init__(self, variant: int = 0) -> None:
+        self.variant, self.scheduler = variant, stage("scheduler")
+        self.lines: list[str] = []
+
+    def write(self, nest: Nest, writer: Writer) -> Body:
+        body: Body = []
+        for work in map(writer.problem, _tidy_parts(writer.layouts.apply(nest), writer)):
+            schedule = self._theirs(work) or self._ours(work)
+            self.lines.append(f"{work}: {schedule}")
+            body += emit(work, schedule, writer)
+        return body
+
+    def _ours(self, work: Problem) -> Schedule:
+        if not self.variant:
+            return ours.schedule(work, work.context)
+        rivals = ours.candidates(work, work.context)
+        return rivals[self.variant % len(rivals)]
+
+    def _theirs(self, work: Problem) -> Schedule | None:
+        """The answer of a swapped scheduler, if there is one and it has one."""
+        if self.scheduler is ours.schedule:
+            return None
+        try:
+            schedule: Schedule | None = self.scheduler(work, work.context)
+        except Exception as error:
+            error.add_note(f"raised in the scheduler {stage_name('scheduler')}, for {work}")
+            raise
+        if schedule is not None and (reason := why_illegal(schedule, work)):
+            who, found = f"the scheduler {stage_name('scheduler')}", f"{schedule!r:.400}"
+            raise StageError(f"{who} broke a rule: {reason}: {found}, for {work}")
+        return schedule
+
+
+def emit(work: Problem, schedule: Schedule, writer: Writer) -> Body:
+    return _EMITTERS[type(schedule)](work, schedule, writer)
+
+
+def write_chore(nest: Nest, writer: Writer) -> Body:
+    """A nest that is part of another's schedule always gets our choice."""
+    works = map(writer.problem, _tidy_parts(nest, writer))
+    return [s for work in works for s in emit(work, ours.schedule(work, work.context), writer)]
+
+
+def _tidy_parts(nest: Nest, writer: Writer) -> list[Nest]:
+    """Nests that together do the same, with as few axes, divisions and masks as can be had."""
+    context, ids = writer.context, writer.ids
+    if not is_tuned(context):
+        return [coalesce(nest, ids) if context.opt else nest]
+    nest = refine(nest, ids)
+    if nest.term is not None:
+        return [coalesce(nest, ids, keep_fold_order=not nest.may_reorder(context.numerics))]
+    if writer.layouts.open.intersection(nest.nodes):  # all the parts must agree on one layout
+        nest = coalesce(nest, ids)
+        nest = writer.layouts.settle(nest, best_lane(writer.problem(nest))[1])
+    parts = partition(nest, ids, min(MOST_NODES // len(nest.nodes), MOST_PARTS))
+    return [coalesce(refine(part, ids), ids) for part in parts]

@@ -1,0 +1,1 @@
+"""Which values are stored, and which nests share a kernel."""

@@ -1,0 +1,1 @@
+"""What is computed, with nothing said about how: nests, their indices and their memory."""

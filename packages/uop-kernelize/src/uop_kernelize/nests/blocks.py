@@ -1,0 +1,57 @@
+"""`Blocks`: the memory that nests read and write, and `Step`: one nest's place in the program."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from uop_ir import DType, Kernel, Op, Storage, UOp
+from uop_kernelize.nests.nest import Nest
+
+
+@dataclass
+class Blocks:
+    """A block is a BUFFER node whose slot indexes `storage`. The caller's come first.
+
+    A block in `single` is written whole by one nest, and read only after that. One in `free` is
+    also seen by nests alone, so its elements may lie in any order.
+    """
+
+    storage: list[Storage] = field(default_factory=list)
+    single: set[UOp] = field(default_factory=set)
+    free: set[UOp] = field(default_factory=set)
+
+    def add(self, dtype: DType, size: int, slot: int | None = None, zeroed: bool = False) -> UOp:
+        self.storage.append(Storage(dtype, size, slot, zeroed))
+        return UOp.buffer(len(self.storage) - 1, dtype, size)
+
+    def is_temporary(self, block: UOp) -> bool:
+        return self.storage[block.arg].slot is None
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A nest, or a ready-made kernel whose params are blocks, and the graph nodes it computes.
+
+    A step that stays `alone` shares its kernel with no other.
+    """
+
+    work: Nest | Kernel
+    nodes: tuple[UOp, ...]
+    alone: bool = False
+
+    @cached_property
+    def reads(self) -> tuple[UOp, ...]:
+        if isinstance(self.work, Kernel):
+            return self.work.params
+        return tuple(dict.fromkeys(view.memory for view in self.work.reads))
+
+    @cached_property
+    def writes(self) -> tuple[UOp, ...]:
+        if isinstance(self.work, Kernel):
+            return tuple(block for block in self.work.params if block.arg in self.work.written)
+        return tuple(u.memory for u in self.work.effects if u.op is Op.STORE)
+
+
+def size_in_bytes(block: UOp) -> int:
+    return block.size * block.dtype.itemsize

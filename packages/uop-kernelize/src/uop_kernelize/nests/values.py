@@ -1,0 +1,29 @@
+"""Which of a graph's nodes are values, and which values can be made straight in a buffer."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from uop_ir import Op, UOp, dtypes
+
+
+def is_value(node: UOp) -> bool:
+    return node.dtype is not dtypes.void and not node.is_memory
+
+
+def unreshaped(node: UOp) -> UOp:
+    while node.op in (Op.RESHAPE, Op.DETACH):
+        node = node.src[0]
+    return node
+
+
+def outputs_of(order: list[UOp]) -> dict[UOp, UOp]:
+    """Values that can live in a buffer from the start, as it is only ever written with them."""
+    users = Counter(x for node in order for x in node.src)
+    found: dict[UOp, UOp] = {}
+    for node in order:
+        if node.op is Op.AFTER and node.src[1].op is Op.STORE and not users[node]:
+            buffer, value = node.src[1].src
+            if buffer.op is Op.BUFFER and users[buffer] == 2:
+                found.setdefault(unreshaped(value), node.src[1])
+    return found
