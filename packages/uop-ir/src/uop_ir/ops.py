@@ -109,6 +109,7 @@ class AxisKind(StrEnum):
     UNROLL = auto()
     VECTOR = auto()
     THREAD = auto()
+    PARALLEL = auto()  # the language's `axis=thread`: see plan.py
 
 
 class Axis(NamedTuple):

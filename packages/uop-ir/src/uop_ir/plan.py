@@ -18,9 +18,11 @@ A loop's kind is a promise that a renderer may use or ignore:
     UNROLL   the count is a small constant
     VECTOR   the count is a constant power of two, and the statements are stores and checks
     THREAD   the count is a constant, and the loop is a statement of the body itself
+    PARALLEL a hand-written thread loop: any count, and inside any loop but another of threads
 
-In the last two, no iteration reads what another writes, and two that write one element write the
-same value.
+In the last three, no iteration reads what another writes, and two that write one element write the
+same value. A PARALLEL loop is met only by a target that has `parallel_loops`; for the others the
+driver makes it a THREAD loop or a plain one. Its scratch is private too.
 """
 
 from __future__ import annotations
@@ -33,6 +35,9 @@ from uop_ir.dtype import DType
 from uop_ir.node import UOp
 from uop_ir.ops import Op
 from uop_ir.walk import toposort
+
+# "A small constant": unrolling more than this makes source that takes minutes to compile.
+MAX_UNROLL = 1024
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class Target:
     line_bytes: int = 64
     ports: int = 2
     latency: int = 4
+    parallel_loops: bool = False  # whether it takes the PARALLEL loops of `plan.py`
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,10 @@ class _Renderer:
 
     def target(self, context: Context) -> Target:
         if context.portable:
-            return Target(ops=self.ops)
+            return Target(ops=self.ops, parallel_loops=True)
         ops = self.ops | {Op.PREFETCH}
-        return Target(*cpu.vector_unit(), threads=True, ops=ops, cores=os.cpu_count() or 1)
+        cores = os.cpu_count() or 1
+        return Target(*cpu.vector_unit(), threads=True, ops=ops, cores=cores, parallel_loops=True)
 
     @property
     def export(self) -> Exporter:

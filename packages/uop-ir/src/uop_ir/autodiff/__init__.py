@@ -16,6 +16,7 @@ from uop_ir.errors import InvalidGraphError
 from uop_ir.node import UOp
 from uop_ir.ops import Op
 from uop_ir.origins import Origins
+from uop_ir.ranges import open_ranges
 from uop_ir.stages import Context
 from uop_ir.walk import operands, toposort
 
@@ -104,13 +105,7 @@ def _check_ends(y: UOp, xs: Sequence[UOp]) -> None:
 
 
 def _has_open_range(root: UOp) -> bool:
-    opened: dict[UOp, frozenset[UOp]] = {}
-    for node in toposort([root]):
-        ranges = frozenset[UOp]().union(*[opened[x] for x in operands(node)])
-        if node.op is Op.RANGE:
-            ranges |= {node}
-        opened[node] = ranges - {node.src[-1]} if node.op is Op.END else ranges
-    return bool(opened[root])
+    return root in dict(open_ranges(toposort([root])))
 
 
 def _describe(x: UOp) -> str:

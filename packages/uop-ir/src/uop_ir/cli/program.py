@@ -31,7 +31,10 @@ def on_program(
     def run(args: argparse.Namespace) -> int:
         file = _STDIN if args.file == "-" else args.file
         try:
-            return verb(parse(_read(args.file), path=file), args)
+            module = parse(_read(args.file), path=file)
+            for warning in module.warnings:
+                print(f"warning: {warning}", file=sys.stderr)
+            return verb(module, args)
         except ParseError as error:
             print(f"invalid: {error}", file=sys.stderr)
         except FaultError as error:

@@ -129,7 +129,9 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
     graph = graph.with_roots([root for root in simplify(graph.roots, context) if _matters(root)])
     present = _ops_in(graph.roots)
     if Op.KERNEL in present:
-        graph = isolate_lost_writes(graph)
+        from uop_ir.loops.fit import fit_loops
+
+        graph = fit_loops(isolate_lost_writes(graph), context)
     unknown = present - ops
     if unknown & LOWERABLE_OPS:
         lowered = lower_elementwise(graph.roots, LOWERABLE_OPS - ops, context)

@@ -17,6 +17,7 @@ from uop_ir.graph import Graph
 from uop_ir.interpreter import interpret
 from uop_ir.node import UOp
 from uop_ir.ops import Op
+from uop_ir.ranges import open_ranges
 from uop_ir.walk import operands, substitute, toposort
 
 
@@ -78,11 +79,7 @@ def _output(x: UOp, slot: int) -> UOp:
 
 def _looped(graph: Graph) -> set[UOp]:
     """The nodes with an open range."""
-    opened: dict[UOp, set[UOp]] = {}
-    for node in toposort(graph.roots):
-        ranges = {node} if node.op is Op.RANGE else {r for x in operands(node) for r in opened[x]}
-        opened[node] = ranges - {node.src[-1]} if node.op is Op.END else ranges
-    return {node for node, ranges in opened.items() if ranges}
+    return {node for node, _ in open_ranges(toposort(graph.roots))}
 
 
 def _free_values(graph: Graph) -> list[UOp]:

@@ -207,12 +207,12 @@ class _Machine:
 
     def _kernel(self, node: UOp, src: list[Value]) -> None:
         """What a kernel writes is kept only where a version of memory follows from it."""
-        from uop_ir.interpreter.plans import Block, run_kernel
+        from uop_ir.interpreter.plans import Cells, run_kernel
 
         blocks = []
         for k, (x, value) in enumerate(zip(node.src, src, strict=True)):
             is_lost = k in node.arg.written and (version_of(x), node) not in self.versions
-            blocks.append(Block.of((np.array(value) if is_lost else np.asarray(value)).reshape(-1)))
+            blocks.append(Cells.of((np.array(value) if is_lost else np.asarray(value)).reshape(-1)))
         self.failed |= run_kernel(node.arg, blocks, self.context)
 
 

@@ -29,7 +29,7 @@ from uop_ir.stages import Context
 from uop_ir.walk import toposort
 
 # A step that is a loop returns the steps of all its iterations.
-Step = Callable[[], "Iterator[Step] | None"]
+Action = Callable[[], "Iterator[Action] | None"]
 
 # How many iterations are computed ahead at once. With fewer, arrays cost more than they save.
 _FEWEST_AHEAD, _MOST_AHEAD = 16, 4096
@@ -44,9 +44,9 @@ def interpret_plan(
     check_buffers([storage for storage in plan.buffers if storage.slot is not None], buffers)
     given = iter(buffers)
     blocks = [
-        Block.of(next(given))
+        Cells.of(next(given))
         if storage.slot is not None
-        else Block(
+        else Cells(
             np.zeros(storage.size, storage.dtype.numpy), _flags(storage.size, storage.zeroed)
         )
         for storage in plan.buffers
@@ -59,15 +59,15 @@ def interpret_plan(
 
 
 @dataclass
-class Block:
+class Cells:
     """Memory, and for each element whether it holds anything; None if all do."""
 
     data: NDArray[Any]
     written: bytearray | None
 
     @staticmethod
-    def of(data: NDArray[Any]) -> Block:
-        return Block(data, None)
+    def of(data: NDArray[Any]) -> Cells:
+        return Cells(data, None)
 
     def take(self, offsets: Value, size: int) -> Value:
         """The elements at `offsets`, if all are written and among the first `size`."""
@@ -82,13 +82,13 @@ def _flags(size: int, zeroed: bool = False) -> bytearray | None:
     return None if zeroed else bytearray(size)
 
 
-def run_kernel(kernel: Kernel, blocks: Sequence[Block], context: Context) -> set[int]:
+def run_kernel(kernel: Kernel, blocks: Sequence[Cells], context: Context) -> set[int]:
     """Run one kernel on the memory for its params. Returns the codes of the checks that failed."""
     for param, block in zip(kernel.params, blocks, strict=True):
         if block.data.dtype != param.dtype.numpy or block.data.size < param.size:
             raise StageError(f"kernel {kernel.name}: buffer {param.arg} does not fit its param")
     translation = _Translation(kernel, blocks, context)
-    running: list[Iterator[Step]] = [iter(translation.steps())]
+    running: list[Iterator[Action]] = [iter(translation.steps())]
     while running:
         for step in running[-1]:
             if (loop := step()) is not None:
@@ -103,37 +103,38 @@ def run_kernel(kernel: Kernel, blocks: Sequence[Block], context: Context) -> set
 class _Scope:
     """A loop being translated: its statements to come, and its steps so far, each with its node."""
 
-    loop: UOp | None
+    end: UOp | None
     statements: Iterator[UOp]
-    steps: list[tuple[UOp, Step]] = field(default_factory=list)
+    steps: list[tuple[UOp, Action]] = field(default_factory=list)
     computed: list[UOp] = field(default_factory=list)
 
 
 class _Translation:
     """A kernel's steps, and the registers and memory that they work on."""
 
-    def __init__(self, kernel: Kernel, blocks: Sequence[Block], context: Context) -> None:
+    def __init__(self, kernel: Kernel, blocks: Sequence[Cells], context: Context) -> None:
         self.kernel, self.context = kernel, context
         self.blocks = dict(zip(kernel.params, blocks, strict=True))
-        self.scratch: list[bytearray] = []
         self.failed: set[int] = set()
         self.registers: dict[UOp, Value] = {}
         self.inputs: dict[UOp, Sequence[UOp]] = {}  # the registers that a value's step reads
         self.scopes = [_Scope(None, iter(kernel.body))]
         self.depth: dict[UOp, int] = {}  # of the values whose registers are good at this point
 
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[Action]:
         while True:
             scope = self.scopes[-1]
             if (statement := next(scope.statements, None)) is not None:
                 self._statement(statement)
-            elif scope.loop is None:
+            elif scope.end is None:
                 return [step for _, step in scope.steps]
             else:
                 self.scopes.pop()
                 for node in scope.computed:
                     del self.depth[node]
-                self.scopes[-1].steps.append((scope.loop, self._loop(scope.loop, scope.steps)))
+                self.scopes[-1].steps.append(
+                    (scope.end.src[-1], self._loop(scope.end, scope.steps))
+                )
 
     def _error(self, problem: str) -> StageError:
         return StageError(f"kernel {self.kernel.name}: {problem}")
@@ -150,7 +151,7 @@ class _Translation:
         elif node.op is Op.END and (counter := node.src[-1]) not in self.depth:
             self._compute(counter.src[0])
             self.depth[counter] = len(self.scopes)
-            self.scopes.append(_Scope(counter, iter(node.src[:-1]), computed=[counter]))
+            self.scopes.append(_Scope(node, iter(node.src[:-1]), computed=[counter]))
         else:
             raise self._error(f"expected a store, a check or a loop of its own, found {node}")
 
@@ -185,7 +186,7 @@ class _Translation:
                 self.scopes[depth].computed.append(node)
             self.scopes[depth].steps.append((node, self._value(node, src)))
 
-    def _value(self, node: UOp, src: Sequence[UOp]) -> Step:
+    def _value(self, node: UOp, src: Sequence[UOp]) -> Action:
         if node.op is Op.LOAD:
             return self._load(node)
         if not (node.op in ELEMENTWISE_OPS or node.op is Op.GUARD) or node.shape:
@@ -205,15 +206,15 @@ class _Translation:
 
         return (unary, binary, ternary)[len(src) - 1]
 
-    def _block(self, memory: UOp) -> Block:
+    def _block(self, memory: UOp) -> Cells:
         if memory not in self.blocks:
             if memory.op is not Op.ALLOC:
                 raise self._error(f"{memory} is neither a param nor an alloc")
-            self.scratch.append(written := bytearray(memory.size))
-            self.blocks[memory] = Block(np.zeros(memory.size, memory.dtype.numpy), written)
+            data = np.zeros(memory.size, memory.dtype.numpy)
+            self.blocks[memory] = Cells(data, bytearray(memory.size))
         return self.blocks[memory]
 
-    def _load(self, node: UOp) -> Step:
+    def _load(self, node: UOp) -> Action:
         memory, offset = node.src[0].src
         block, registers, size = self._block(memory), self.registers, memory.size
         data, written = block.data, block.written
@@ -228,7 +229,7 @@ class _Translation:
 
         return load
 
-    def _store(self, node: UOp) -> Step:
+    def _store(self, node: UOp) -> Action:
         (memory, offset), value = node.src[0].src, node.src[1]
         block, registers, size = self._block(memory), self.registers, memory.size
         data, written = block.data, block.written
@@ -243,22 +244,37 @@ class _Translation:
 
         return store
 
-    def _check(self, node: UOp) -> Step:
+    def _check(self, node: UOp) -> Action:
         def check() -> None:
             if not self.registers[node.src[0]]:
                 self.failed.add(node.arg)
 
         return check
 
-    def _loop(self, counter: UOp, steps: list[tuple[UOp, Step]]) -> Step:
+    def _fill(self, memory: UOp, value: UOp) -> Action:
+        block = self._block(memory)
+
+        def fill() -> None:
+            block.data[:] = value.arg
+            if block.written is not None:
+                block.written[:] = b"\1" * memory.size
+
+        return fill
+
+    def _loop(self, end: UOp, steps: list[tuple[UOp, Action]]) -> Action:
+        counter = end.src[-1]
+        if _is_fill(end):
+            return self._fill(end.src[0].memory, end.src[0].src[1])
         registers, dtype = self.registers, counter.dtype.numpy
-        private = self.scratch if counter.arg.kind is AxisKind.THREAD else []
-        ahead = {} if counter.arg.kind is AxisKind.THREAD else self._independent(steps)
+        threaded = counter.arg.kind in (AxisKind.THREAD, AxisKind.PARALLEL)
+        allocs = [u for u in toposort(end.src[:-1]) if u.op is Op.ALLOC] if threaded else []
+        private = [flags for u in allocs if u in self.blocks and (flags := self.blocks[u].written)]
+        ahead = {} if threaded else self._independent(steps)
         whole = [step for _, step in steps]
         rest = [step for node, step in steps if node not in ahead]
         read = {x for node, _ in steps if node not in ahead for x in self._reads(node)}
 
-        def loop() -> Iterator[Step]:
+        def loop() -> Iterator[Action]:
             count = int(registers[counter.src[0]])
             for start in range(0, count, _MOST_AHEAD):
                 counts = np.arange(start, min(start + _MOST_AHEAD, count), dtype=dtype)
@@ -279,7 +295,7 @@ class _Translation:
             return node.src[0].src[1], node.src[1]
         return self.inputs.get(node, node.src)
 
-    def _independent(self, steps: list[tuple[UOp, Step]]) -> dict[UOp, Sequence[UOp]]:
+    def _independent(self, steps: list[tuple[UOp, Action]]) -> dict[UOp, Sequence[UOp]]:
         """The values of an innermost loop that read nothing that it stores, with their inputs."""
         nodes = [node for node, _ in steps]
         if any(node.op is Op.RANGE for node in nodes):
@@ -315,6 +331,15 @@ class _Translation:
                 return None
             known[node] = value if value.shape else np.full(shape, value)
         return known
+
+
+def _is_fill(end: UOp) -> bool:
+    """Whether a loop only sets each element of an alloc to one constant."""
+    store, counter = end.src[0], end.src[-1]
+    if len(end.src) > 2 or store.op is not Op.STORE or store.memory.op is not Op.ALLOC:
+        return False
+    whole = counter.src[0].bounds == (store.memory.size,) * 2 and store.src[0].src[1] is counter
+    return whole and store.src[1].op is Op.CONST and counter.arg.kind is AxisKind.LOOP
 
 
 def _function(node: UOp, context: Context, on_arrays: bool = False) -> Function:

@@ -1,12 +1,6 @@
 """Where and when each node of a program with loops runs.
 
-A graph has no blocks: a node is inside a loop because it depends on the loop's range.
-
-    %i = range 3              open in: i
-    %x = mul 2 3              outside every loop
-    %s = store %v %i          open in: i
-    %e = end %s %i            closes i, so it is outside again
-
+A graph has no blocks: a node is inside a loop because it has the loop's range open (ranges.py).
 `Nest` recovers the blocks, and an order for each in which versions can share their storage. A
 loop is named by its RANGE, and None stands for the outside.
 """
@@ -14,28 +8,42 @@ loop is named by its RANGE, and None stands for the outside.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 
 from uop_ir.errors import InvalidGraphError
 from uop_ir.graph import version_of
 from uop_ir.node import UOp
 from uop_ir.ops import Op
+from uop_ir.ranges import NO_RANGES, open_ranges
 from uop_ir.walk import toposort
 
 # C promises 127 levels of blocks, and a renderer may spend more than one on a loop.
 MAX_LOOP_DEPTH = 48
 
 Loops = tuple[UOp, ...]  # outermost first
-_NONE: frozenset[UOp] = frozenset()
 _MEMORY_OPS = frozenset((Op.LOAD, Op.STORE, Op.AFTER, Op.END, Op.KERNEL))
 
 
 class RuleError(InvalidGraphError):
-    """A broken rule about a whole program. Each `{}` in `template` is one of `others`."""
+    """A broken rule about a whole program. Each `{}` in `template` is one of `others`.
+
+    `related` are further nodes to show, each with what to say of it.
+    """
 
     def __init__(self, node: UOp, template: str, *others: UOp) -> None:
         super().__init__(f"{node.op}: " + template.format(*others))
         self.node, self.template, self.others = node, template, others
+        self.related: list[tuple[UOp, str]] = []
+
+    def in_terms_before(self, new: Mapping[UOp, UOp]) -> RuleError:
+        """This error in a rewritten program, naming the nodes that `new` was made from."""
+        before = {after: node for node, after in reversed(list(new.items()))}
+
+        def old(node: UOp) -> UOp:  # a version that the rewrite added is shown by its effect
+            return before.get(node) or before.get(node.src[-1], node) if new else node
+
+        return RuleError(old(self.node), self.template, *map(old, self.others))
 
 
 def versions_written(node: UOp) -> list[UOp]:
@@ -46,19 +54,24 @@ def versions_written(node: UOp) -> list[UOp]:
 
 
 class Nest:
-    """The loops of `nodes`, which are listed once each, after their operands."""
+    """The loops of `nodes`, which are listed once each, after their operands.
 
-    def __init__(self, nodes: Sequence[UOp]) -> None:
-        self.nodes = nodes
+    `same` gives the first name of each version that has two, which only early.py makes.
+    """
+
+    def __init__(self, nodes: Sequence[UOp], same: Mapping[UOp, UOp] | None = None) -> None:
+        self.nodes, self.same = nodes, same or {}
         self.open: dict[UOp, frozenset[UOp]] = {}  # only for the nodes that have open ranges
         self.ends: dict[UOp, UOp] = {}  # by range
         self.writers: dict[UOp, UOp] = {}  # by version
         self._around: dict[UOp, Loops] = {}  # for each range, its loop and those around it
         self._sunk: dict[UOp, Loops] = {}
+        for node, ranges in open_ranges(nodes):
+            self._note_open(node, ranges)
         for node in nodes:
-            if node.op is Op.RANGE or self.open:
-                self._find_open_ranges(node)
-            if node.op is Op.STORE or node.op is Op.KERNEL:
+            if node.op is Op.END:
+                self._note_end(node)
+            elif node.op is Op.STORE or node.op is Op.KERNEL:
                 self._note_writer(node)
         if self.open:
             self._require_closed()
@@ -75,6 +88,38 @@ class Nest:
             return ()
         return max((self._around.get(loop, ()) for loop in self.open[node]), key=len)
 
+    def version(self, view: UOp) -> UOp:
+        """The version that `view` looks into, by its first name."""
+        version = version_of(view)
+        return self.same.get(version, version)
+
+    def early_effects(self, end: UOp) -> list[UOp]:
+        """The effects of an end that do not have its range open, and so run before its loop."""
+        return [x for x in end.src[:-1] if end.src[-1] not in self.open.get(x, NO_RANGES)]
+
+    @cached_property
+    def storage(self) -> dict[UOp, UOp]:
+        """The buffer or alloc of each version."""
+        found: dict[UOp, UOp] = {}
+        for node in self.nodes:
+            if node.is_memory and node.op is not Op.SHRINK:
+                found[node] = found[node.src[0]] if node.op is Op.AFTER else node
+        return found
+
+    @cached_property
+    def accesses(self) -> dict[UOp, list[UOp]]:
+        """The loads, stores and kernels that touch each storage.
+
+        A load with open ranges runs only as part of a loop, so it is left out if no end needs it.
+        """
+        needed, found = set(toposort(self.ends.values())), defaultdict(list)
+        for node in self.nodes:
+            touches = node.op in (Op.LOAD, Op.STORE, Op.KERNEL)
+            if touches and (node in needed or node not in self.open):
+                for view in (x for x in node.src if x.is_memory):
+                    found[self.storage[version_of(view)]].append(node)
+        return dict(found)
+
     def order(self) -> list[UOp]:
         """The loads and effects, with what they need, in an order that is right inside each loop.
 
@@ -83,7 +128,7 @@ class Nest:
         nodes = toposort(u for u in self.nodes if u.op in _MEMORY_OPS and self._has_a_place(u))
         waits: dict[UOp, list[UOp]] = defaultdict(list)
         for node in nodes:
-            for x in () if node.op is Op.END else node.src:
+            for x in self.early_effects(node) if node.op is Op.END else node.src:
                 first, second = self.side_by_side(x, node)
                 waits[second].append(first)
         overwritten = list(self._overwritten(nodes))
@@ -96,22 +141,12 @@ class Nest:
             return order
         raise self._no_order(waits, position, overwritten)
 
-    def _find_open_ranges(self, node: UOp) -> None:
-        ranges = _NONE
-        for x in node.src:
-            more = self.open.get(x, _NONE)
-            ranges = more if ranges <= more else ranges | more
-        if ranges and (what := _never_in_a_loop(node)):
-            loop = min(ranges, key=lambda r: r.arg.id)
+    def _note_open(self, node: UOp, ranges: frozenset[UOp]) -> None:
+        if (what := _never_in_a_loop(node)) and (inherited := ranges - {node}):
+            loop = min(inherited, key=lambda r: r.arg.id)
             raise RuleError(node, f"expected {what} with no open range, found {{}} open", loop)
-        if node.op is Op.RANGE:
-            ranges = frozenset((node,))
-        elif node.op is Op.END:
-            self._note_end(node)
-            ranges -= {node.src[-1]}
-        if ranges:
-            self._limit_depth(node, len(ranges))
-            self.open[node] = ranges
+        self._limit_depth(node, len(ranges))
+        self.open[node] = ranges
 
     def _limit_depth(self, node: UOp, depth: int) -> None:
         if depth > MAX_LOOP_DEPTH:
@@ -121,13 +156,12 @@ class Nest:
         *effects, loop = end.src
         if (first := self.ends.setdefault(loop, end)) is not end:
             raise RuleError(end, "expected one end for {}, found that {} closes it", loop, first)
-        for effect in effects:
-            if loop not in self.open.get(effect, _NONE):
-                message = "expected effects that depend on {}, found {}, which does not"
-                raise RuleError(end, message, loop, effect)
+        if len(self.early_effects(end)) == len(effects):
+            message = "expected an effect that depends on {}, found {}, which does not"
+            raise RuleError(end, message, loop, effects[0])
 
     def _note_writer(self, node: UOp) -> None:
-        for version in versions_written(node):
+        for version in map(self.version, versions_written(node)):
             if (first := self.writers.setdefault(version, node)) is not node:
                 message = "expected one store into the version {}, found that {} writes it too"
                 raise RuleError(node, message, version, first)
@@ -147,7 +181,7 @@ class Nest:
                         raise RuleError(node, message, loop)
 
     def _inside(self, end: UOp, loop: UOp) -> list[UOp]:
-        return toposort([end], lambda u: [x for x in u.src if loop in self.open.get(x, _NONE)])
+        return toposort([end], lambda u: [x for x in u.src if loop in self.open.get(x, NO_RANGES)])
 
     def _sink_accumulators(self) -> None:
         """Move a load into the innermost loop that has all its uses, if that writes its version."""
@@ -155,25 +189,25 @@ class Nest:
         for node in self.nodes:
             for load in (x for x in node.src if x.op is Op.LOAD):
                 # A loop's count is needed before the loop, so that use is outside it.
-                ranges = _NONE if node.op is Op.RANGE else self.open.get(node, _NONE)
+                ranges = NO_RANGES if node.op is Op.RANGE else self.open.get(node, NO_RANGES)
                 here = frozenset(r for loop in ranges for r in self._around.get(loop, ()))
                 shared[load] = shared.get(load, here) & here
         for load, loops in shared.items():
             innermost = max((self._around[loop] for loop in loops), key=len, default=())
-            writer = self.writers.get(version_of(load.src[0]))
+            writer = self.writers.get(self.version(load.src[0]))
             deeper = len(innermost) > len(self.loops(load))
             if deeper and writer and innermost[-1] in self.loops(writer):
                 self._sunk[load] = innermost
 
     def _has_a_place(self, node: UOp) -> bool:
         """False for an unused value over ranges that never run together."""
-        return self.open.get(node, _NONE).issubset(self.loops(node))
+        return self.open.get(node, NO_RANGES).issubset(self.loops(node))
 
     def _overwritten(self, nodes: Sequence[UOp]) -> Iterator[tuple[UOp, UOp]]:
         """Each reader of a version, with the effect that writes over that version."""
         for node in nodes:
             if node.op is Op.LOAD or node.op is Op.KERNEL:
-                for version in (version_of(x) for x in node.src if x.is_memory):
+                for version in (self.version(x) for x in node.src if x.is_memory):
                     if (writer := self.writers.get(version, node)) is not node:
                         yield node, writer
 

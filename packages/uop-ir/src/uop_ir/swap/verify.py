@@ -18,15 +18,15 @@ from uop_ir.graph import Graph
 from uop_ir.linear import Linear
 from uop_ir.node import UOp
 from uop_ir.ops import CORE_KERNEL_OPS, ELEMENTWISE_OPS, Axis, AxisKind, Op
-from uop_ir.plan import Kernel, Plan, Storage
+from uop_ir.plan import MAX_UNROLL, Kernel, Plan, Storage
+from uop_ir.ranges import NO_RANGES, open_ranges
 from uop_ir.statements import inner_statements
+from uop_ir.swap.overlap import find_race
 from uop_ir.walk import toposort
-
-# "A small constant": unrolling more than this makes source that takes minutes to compile.
-MAX_UNROLL = 1024
 
 _STATEMENTS = (Op.STORE, Op.END, Op.CHECK, Op.PREFETCH)
 _MEMORY = (Op.BUFFER, Op.ALLOC)
+_THREADED = (AxisKind.THREAD, AxisKind.PARALLEL)
 _KERNEL_OPS = CORE_KERNEL_OPS | ELEMENTWISE_OPS
 
 
@@ -186,7 +186,7 @@ def _verify_body(
                 _require(high >= 0 and low < node.dtype.itemsize * 8, "no op faults", node)
     for memory in read - written:
         _require(memory.op is Op.BUFFER, "an ALLOC is written before it is read", memory)
-    _verify_scopes(kernel, nodes, ranges, regular)
+    _verify_scopes(kernel, nodes, regular)
     return {m.arg for m in read if m.op is Op.BUFFER}, {m.arg for m in written if m.op is Op.BUFFER}
 
 
@@ -207,7 +207,7 @@ def _verify_range(node: UOp) -> None:
     sound = isinstance(node.arg, Axis) and isinstance(node.arg.kind, AxisKind)
     _require(sound, "a RANGE's arg is an Axis", node)
     kind, count = node.arg.kind, node.src[0]
-    if kind is not AxisKind.LOOP:
+    if kind not in (AxisKind.LOOP, AxisKind.PARALLEL):
         _require(count.op is Op.CONST, f"the count of a {kind} loop is a constant", node)
     if kind is AxisKind.UNROLL:
         _require(count.arg <= MAX_UNROLL, f"an unroll loop counts to {MAX_UNROLL} at most", node)
@@ -216,42 +216,35 @@ def _verify_range(node: UOp) -> None:
         _require(power, "the count of a vector loop is a power of two", node)
 
 
-def _verify_scopes(kernel: Kernel, nodes: list[UOp], ranges: list[UOp], regular: bool) -> None:
-    # Sets of ranges are bit masks: those that a node uses from outside, and those it loops over.
-    bit = {r: 1 << k for k, r in enumerate(ranges)}
-    used: dict[UOp, int] = {}
-    looped: dict[UOp, int] = {}
-    for node in nodes:
-        mask = bit.get(node, 0)
-        for x in node.src:
-            mask |= used[x]
-        if node.op is Op.END:
-            loop, inside = node.src[-1], 0
-            for statement in node.src[:-1]:
-                inside |= looped.get(statement, 0)
-                if statement.op is Op.END:
-                    rule = "a vector loop holds only stores and checks"
-                    _require(loop.arg.kind is not AxisKind.VECTOR, rule, loop)
-                    rule = "a thread loop is a statement of the body itself"
-                    _require(
-                        statement.src[-1].arg.kind is not AxisKind.THREAD, rule, statement.src[-1]
-                    )
-            _require(not inside & bit[loop], "no loop is inside another over the same range", loop)
-            looped[node], mask = inside | bit[loop], mask & ~bit[loop]
-            if regular and loop.arg.kind in (AxisKind.THREAD, AxisKind.VECTOR):
-                _verify_independent(node, used, bit[loop])
-        used[node] = mask
+def _verify_scopes(kernel: Kernel, nodes: list[UOp], regular: bool) -> None:
+    opened = dict(open_ranges(nodes))
+    looped: dict[UOp, frozenset[UOp]] = {}  # for each loop, its range and those of the loops in it
+    for end in (node for node in nodes if node.op is Op.END):
+        loop, inside = end.src[-1], NO_RANGES.union(*(looped.get(s, ()) for s in end.src[:-1]))
+        for inner in inside:
+            rule = "a vector loop holds only stores and checks"
+            _require(loop.arg.kind is not AxisKind.VECTOR, rule, loop)
+            rule = "a thread loop is a statement of the body itself"
+            _require(inner.arg.kind is not AxisKind.THREAD, rule, inner)
+            nested = inner.arg.kind is AxisKind.PARALLEL and loop.arg.kind in _THREADED
+            _require(not nested, "no thread loop is inside another", inner)
+        _require(loop not in inside, "no loop is inside another over the same range", loop)
+        looped[end] = inside | {loop}
+        if regular and loop.arg.kind in (AxisKind.THREAD, AxisKind.VECTOR):
+            _verify_no_sum(end, opened)
     for statement in kernel.body:
-        if used[statement]:
-            stray = ranges[used[statement].bit_length() - 1]
+        for stray in opened.get(statement, ()):
             raise _BreachError("a range is used only inside its loop", stray)
+    for end in kernel.body:
+        if end.op is Op.END and end.src[-1].arg.kind in _THREADED and (race := find_race(end)):
+            raise _BreachError(*race)
 
 
-def _verify_independent(end: UOp, used: dict[UOp, int], bit: int) -> None:
+def _verify_no_sum(end: UOp, opened: dict[UOp, frozenset[UOp]]) -> None:
     """Catch the commonest race: a sum, over a parallel loop, into one element."""
     loop = end.src[-1]
     for store in toposort([end], inner_statements) if loop.src[0].arg > 1 else ():
-        if store.op is not Op.STORE or used[store.src[0]] & bit:
+        if store.op is not Op.STORE or loop in opened.get(store.src[0], ()):
             continue
         view, value = store.src
         if view.src[0].op is Op.BUFFER or loop.arg.kind is AxisKind.VECTOR:

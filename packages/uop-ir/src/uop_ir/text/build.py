@@ -13,9 +13,19 @@ from numpy.typing import NDArray
 from uop_ir.dtype import DType, dtypes
 from uop_ir.errors import InvalidGraphError
 from uop_ir.node import UOp
-from uop_ir.ops import Axis, AxisKind, Hazard, Op, Reduce, Window
+from uop_ir.ops import AxisKind, Hazard, Op, Reduce, Window
 from uop_ir.text.data import fits, read_contents, read_literals
-from uop_ir.text.forms import EXTENDED, HEADER, STANDARD, STANDARD_DTYPES, Form
+from uop_ir.text.forms import (
+    AXES,
+    EXTENDED,
+    HEADER,
+    KINDS,
+    MAX_UPCAST,
+    STANDARD,
+    STANDARD_DTYPES,
+    Form,
+    is_upcast_count,
+)
 from uop_ir.text.limits import MAX_ELEMENTS, MAX_NODES, MAX_RANK
 from uop_ir.text.source import did_you_mean, quote
 from uop_ir.text.syntax import Statement, dtype_of_literal, either, read_literal
@@ -24,7 +34,7 @@ _STARTS_WITH_LITERAL = frozenset((Op.CONST, Op.PARAM, Op.BUFFER, Op.ALLOC))
 _NEEDS_HEADER = f"; it is an extension, so the file must start with `{HEADER}`"
 
 
-class Builder:
+class Scope:
     """The names of one scope, and what its lines have declared so far."""
 
     def __init__(self, extended: bool, folder: Path) -> None:
@@ -49,7 +59,9 @@ class Builder:
         for key in s.attributes:
             if key not in (known := form.required + form.optional):
                 expected = either([f"`{k}=`" for k in known]) if known else "no attributes"
-                found = quote(key + "=") + did_you_mean(key, known)
+                extension = key in EXTENDED[s.op].optional
+                hint = _NEEDS_HEADER if extension else did_you_mean(key, known)
+                found = quote(key + "=") + hint
                 raise s.error(f"{s.op}: expected {expected}, found {found}", key)
         if not form.least <= len(s.operands) <= form.most:
             count = "at least " * (form.most > form.least) + str(form.least)
@@ -83,6 +95,8 @@ class Builder:
             return self._storage(s, dtype)
         if dtype and shape is not None and form.op is Op.ARRAY:
             return UOp.array(read_literals(s, dtype, math.prod(shape)).reshape(shape))
+        if form.op is Op.RANGE:
+            return self._range(s, *src)
         if form.op is Op.BITCAST and dtype is dtypes.bool:
             raise s.mismatch("a number's dtype", "dtype")
         if form.op is Op.PARAM:
@@ -167,19 +181,29 @@ class Builder:
             raise s.mismatch("two amounts for each axis", "pads")
         return tuple(zip(amounts[::2], amounts[1::2], strict=True))
 
-    def _axis(self, s: Statement) -> Axis:
-        kind = s.word("kind", list(AxisKind)) if "kind" in s.attributes else AxisKind.LOOP
-        return Axis(self._new_id(s), AxisKind(kind))
+    def _range(self, s: Statement, count: UOp) -> UOp:
+        kind = AxisKind.LOOP
+        if "kind" in s.attributes:
+            if "axis" in s.attributes:
+                raise s.error("range: expected `axis=` or `kind=`, found both", "kind")
+            kind = AxisKind(s.word("kind", KINDS))
+        elif "axis" in s.attributes:
+            kind = AXES[s.word("axis", AXES)]
+            if kind is AxisKind.UNROLL and not is_upcast_count(count):
+                raise s.mismatch(f"an upcast's count to be a literal from 1 to {MAX_UPCAST}", 0)
+            if kind is AxisKind.PARALLEL and count.dtype is not dtypes.i32:
+                raise s.mismatch("a thread loop's count to be i32", 0)
+        return UOp.range(count, self._new_id(s), kind)
 
     def _window(self, s: Statement) -> Window:
         return Window(*(self._naturals(s, key) for key in Window._fields))
 
     def _code(self, s: Statement) -> int:
         code = s.integer("code", 0, MAX_NODES)
-        if s.attributes.keys() != {"code"} and self.hazards.setdefault(code, _hazard(s)) != _hazard(
-            s
-        ):
-            raise s.mismatch("one kind and message for each code", "code")
+        if s.attributes.keys() != {"code"}:
+            hazard = _hazard(s)
+            if self.hazards.setdefault(code, hazard) != hazard:
+                raise s.mismatch("one kind and message for each code", "code")
         return code
 
 
@@ -211,17 +235,16 @@ def _hazard(s: Statement) -> Hazard:
 
 
 # For each op that has an `arg`, how to read it.
-_ARGUMENTS: dict[Op, Callable[[Builder, Statement], Any]] = {
+_ARGUMENTS: dict[Op, Callable[[Scope, Statement], Any]] = {
     Op.PARAM: lambda b, s: s.integer(0, 0, dtypes.i32.limits[1]),
     Op.PERMUTE: lambda b, s: b._naturals(s, "order"),
-    Op.PAD: Builder._pads,
+    Op.PAD: Scope._pads,
     Op.REDUCE: lambda b, s: _reduce(s),
-    Op.RANGE: Builder._axis,
     Op.FLIP: lambda b, s: b._naturals(s, "axes"),
     Op.CAT: lambda b, s: s.integer("axis", 0, MAX_RANK),
-    Op.WINDOW: Builder._window,
-    Op.FOLD: Builder._window,
+    Op.WINDOW: Scope._window,
+    Op.FOLD: Scope._window,
     Op.SCAN: lambda b, s: _fold_op(s),
     Op.GUARD: lambda b, s: _hazard(s),
-    Op.CHECK: Builder._code,
+    Op.CHECK: Scope._code,
 }

@@ -10,10 +10,16 @@ import math
 from typing import NamedTuple
 
 from uop_ir.dtype import DType, dtypes
-from uop_ir.ops import Op
+from uop_ir.node import UOp
+from uop_ir.ops import AxisKind, Op
 
 HEADER = "extensions 1"
 STANDARD_DTYPES = (dtypes.bool, dtypes.i32, dtypes.f32)
+
+# The words for a range's `axis=`, and for the extension `kind=`.
+AXES = {"loop": AxisKind.LOOP, "upcast": AxisKind.UNROLL, "thread": AxisKind.PARALLEL}
+KINDS = (AxisKind.LOOP, AxisKind.UNROLL, AxisKind.VECTOR, AxisKind.THREAD)
+MAX_UPCAST = 32
 
 _MANY = math.inf
 _F32 = (dtypes.f32,)
@@ -37,6 +43,10 @@ class Form(NamedTuple):
     takes_from: int = 0
 
 
+def is_upcast_count(count: UOp) -> bool:
+    return count.op is Op.CONST and count.dtype is dtypes.i32 and 1 <= count.arg <= MAX_UPCAST
+
+
 def _forms(names: str, count: int, takes: tuple[DType, ...] = ()) -> dict[str, Form]:
     return {name: Form(Op(name), count, count, takes) for name in names.split()}
 
@@ -58,7 +68,7 @@ STANDARD = {
     **_forms("where", 3),
     **_forms("detach stage load", 1),
     **_forms("assert store after", 2),
-    **_forms("range", 1, _I32),
+    "range": Form(Op.RANGE, 1, 1, _I32, optional=("axis",)),
     "const": Form(Op.CONST, 1, 1, optional=("dtype",)),
     "cast": Form(Op.CAST, 1, 1, required=("dtype",)),
     "bitcast": Form(Op.BITCAST, 1, 1, _NUMBERS, required=("dtype",)),
@@ -92,7 +102,7 @@ EXTENDED = {
     **{f"ir_{name}": form for name, form in _forms("fdiv cmpeq", 2).items()},
     "index": Form(Op.INDEX, 1, _MANY),
     "alloc": Form(Op.ALLOC, 1, 1, (), ("dtype",), ("id",)),
-    "range": Form(Op.RANGE, 1, 1, optional=("id", "kind")),
+    "range": Form(Op.RANGE, 1, 1, optional=("axis", "id", "kind")),
     "array": Form(Op.ARRAY, 0, 0, required=("dtype", "shape", "data")),
     "iota": Form(Op.IOTA, 0, 0, required=("dtype", "shape")),
     "flip": Form(Op.FLIP, 1, 1, required=("axes",)),

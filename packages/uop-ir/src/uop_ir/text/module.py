@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from uop_ir.node import UOp
 from uop_ir.ops import Hazard, Op
 from uop_ir.text.source import ParseError
 from uop_ir.text.syntax import Statement
+from uop_ir.walk import toposort
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Module:
     `buffers` are in slot order, and `data` has the first contents of those that are not zeros.
     `outputs` are the last version of each buffer that it writes. `checks` are the roots that make
     its checks, which are an extension. `nodes` are all of them, used or not, operands first.
+    `warnings` point at what is valid, but is not done as the file asks.
     """
 
     file: str
@@ -37,6 +39,8 @@ class Module:
     nodes: tuple[UOp, ...] = field(repr=False)
     _nest: Nest = field(repr=False)
     _origins: Mapping[UOp, Statement] = field(repr=False)
+    _private: Collection[UOp] = field(default=(), repr=False)
+    warnings: tuple[ParseError, ...] = ()
 
     def __getitem__(self, name: str) -> UOp:
         return self.names[name.removeprefix("%")]
@@ -72,4 +76,13 @@ class Module:
         stored = [b.after(b.store(x.reshape(b.shape))) for b, x in zip(extra, results, strict=True)]
         buffers = (*self.buffers, *extra)
         graph = Graph(buffers, (*roots, *stored), self.hazards)
+        self._refuse_private_loads(graph)
         return lower_loops(graph, others=self.nodes)
+
+    def _refuse_private_loads(self, graph: Graph) -> None:
+        """A load that the file lacks would make private scratch shared, and so change results."""
+        added = set(toposort(graph.roots)).difference(self.nodes) if self._private else ()
+        for load in (node for node in added if node.op is Op.LOAD):
+            if (storage := self._nest.storage.get(load.memory)) and storage in self._private:
+                reason = "this alloc is private to each iteration of a thread loop"
+                raise self.error_at(storage, f"{reason}, so it has no contents outside that")

@@ -8,11 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from uop_ir.errors import InvalidGraphError
+from uop_ir.loops.early import restate
+from uop_ir.loops.kinds import refused_kinds
 from uop_ir.loops.nest import Nest, RuleError
+from uop_ir.loops.races import check_thread_loops
 from uop_ir.node import UOp
 from uop_ir.ops import ELEMENTWISE_OPS, AxisKind, Hazard, Op
 from uop_ir.plan import Kernel
-from uop_ir.text.build import Builder, check_size
+from uop_ir.ranges import open_ranges
+from uop_ir.text.build import Scope, check_size
 from uop_ir.text.calls import CallRules
 from uop_ir.text.forms import HEADER
 from uop_ir.text.gradient import gradient
@@ -49,7 +53,7 @@ def parse(text: str | bytes, *, path: str | os.PathLike[str] | None = None) -> M
 class _Parser:
     def __init__(self, file: str, folder: Path, lines: Iterator[tuple[str, int]]) -> None:
         self.file, self.lines = file, lines
-        self.builder, self.offsets = Builder(False, folder), Offsets(False)
+        self.scope, self.offsets = Scope(False, folder), Offsets(False)
         self.calls = CallRules()
         self.defined_at: dict[str, int] = {}
         self.age: dict[UOp, int] = {}  # each node's position in the file
@@ -61,21 +65,22 @@ class _Parser:
             if "%" not in code and code.split()[0] == HEADER.split()[0]:
                 self._read_header(code, line, first=k == 0)
                 continue
-            opens = self.builder.extended and code.endswith("{")
+            opens = self.scope.extended and code.endswith("{")
             s = Statement.read(code[:-1] if opens else code, self.file, line)
-            if self.builder.extended and opens != (s.op == "kernel"):
+            if self.scope.extended and opens != (s.op == "kernel"):
                 raise s.error("expected `{` at the end of each `kernel` line, and of no other")
             self._define(s)
         try:
             nest = Nest(list(self.age))
-            last = check_versions(nest)
+            last = _last_versions(nest)
+            private = check_thread_loops(nest, self.offsets.interval)
         except RuleError as error:
             raise self._locate(error) from None
         for statement, src in self.gradients:
             for k, x in enumerate(src):
                 if x in nest.open:
                     raise statement.mismatch("a value with no open range", k)
-        return self._module(nest, last)
+        return self._module(nest, last, private)
 
     def _read_header(self, code: str, line: int, *, first: bool) -> None:
         if not first:
@@ -83,7 +88,7 @@ class _Parser:
         elif code.split() != HEADER.split():
             reason = f"expected `{HEADER}`, the newest that this uop reads, found {quote(code)}"
         else:
-            self.builder, self.offsets = Builder(True, self.builder.folder), Offsets(True)
+            self.scope, self.offsets = Scope(True, self.scope.folder), Offsets(True)
             return
         raise ParseError(reason, self.file, line, 1, code)
 
@@ -93,8 +98,8 @@ class _Parser:
                 f"expected a new name, found `%{s.name}`, defined on line {self.defined_at[s.name]}"
             )
             raise s.error(reason, -1)
-        form = self.builder.form(s)
-        src = self.builder.operands(s, form)
+        form = self.scope.form(s)
+        src = self.scope.operands(s, form)
         try:
             for x in src:
                 if x not in self.age:
@@ -107,11 +112,11 @@ class _Parser:
             elif s.op == "kernel":
                 node = UOp(Op.KERNEL, src, self._read_kernel(s))
             else:
-                node = self.builder.node(s, form, src)
+                node = self.scope.node(s, form, src)
             self._admit(node, s)
         except InvalidGraphError as error:
             raise (error if isinstance(error, ParseError) else s.error(str(error))) from None
-        self.builder.names[s.name], self.defined_at[s.name] = node, s.line
+        self.scope.names[s.name], self.defined_at[s.name] = node, s.line
 
     def _admit(self, root: UOp, s: Statement) -> None:
         """Check the nodes that a line adds: one, or many if it is sugar or a gradient."""
@@ -134,8 +139,8 @@ class _Parser:
         name = opening.attributes["name"]
         if not _KERNEL_NAME.fullmatch(name):
             raise opening.mismatch("a name such as `l_3_4`", "name")
-        inner = Builder(True, self.builder.folder)
-        inner.hazards = self.builder.hazards
+        inner = Scope(True, self.scope.folder)
+        inner.hazards = self.scope.hazards
         for code, line in self.lines:
             first, *names = code.split()
             if first == "}":
@@ -150,7 +155,7 @@ class _Parser:
             self._define_in_kernel(Statement.read(code, self.file, line), inner)
         raise opening.error("kernel: expected a line that starts with `}`, found none")
 
-    def _define_in_kernel(self, s: Statement, inner: Builder) -> None:
+    def _define_in_kernel(self, s: Statement, inner: Scope) -> None:
         form = inner.form(s)
         if s.name in inner.names:
             raise s.error(f"expected a new name, found `%{s.name}` again", -1)
@@ -168,10 +173,12 @@ class _Parser:
     def _locate(self, error: RuleError) -> ParseError:
         statement = self.origins[error.node]
         others = [f"`%{self.origins[node].name}`" for node in error.others]
-        return statement.error(f"{statement.op}: {error.template.format(*others)}")
+        located = statement.error(f"{statement.op}: {error.template.format(*others)}")
+        located.related = tuple(self.origins[node].error(words) for node, words in error.related)
+        return located
 
-    def _module(self, nest: Nest, last: dict[UOp, UOp]) -> Module:
-        b = self.builder
+    def _module(self, nest: Nest, last: dict[UOp, UOp], private: dict[UOp, UOp]) -> Module:
+        b = self.scope
         buffers = tuple(b.buffers[slot] for slot in sorted(b.buffers))
         outputs = tuple(last[x] for x in buffers if last[x] is not x)
         checking = [u for u in nest.nodes if _makes_checks(u) and u not in nest.open]
@@ -185,10 +192,29 @@ class _Parser:
         hazards = tuple(
             b.hazards.get(k, Hazard("value", f"check {k} failed")) for k in range(count)
         )
-        nodes, origins = tuple(nest.nodes), self.origins
-        return Module(
-            self.file, b.names, buffers, b.data, outputs, checks, hazards, nodes, nest, origins
+        warnings = tuple(
+            self.origins[loop].error(f"this loop runs as a plain one, since {reason}", "kind")
+            for loop, reason in refused_kinds(nest).items()
         )
+        contents = (self.file, b.names, buffers, b.data, outputs, checks, hazards)
+        return Module(*contents, tuple(nest.nodes), nest, self.origins, private, warnings)
+
+
+def _last_versions(nest: Nest) -> dict[UOp, UOp]:
+    """Check the rules on versions. Returns each storage's last version outside all loops."""
+    restated, new = restate(nest)
+    try:
+        last = check_versions(restated)
+    except RuleError as error:
+        raise error.in_terms_before(new) from None
+    if not new:
+        return last
+    lines = {node: line for line, node in new.items()}
+    for storage, version in last.items():
+        if storage.op is Op.BUFFER and version not in lines:
+            message = "expected an `after` of {} outside all loops, found none"
+            raise RuleError(lines[version.src[1]], message, storage)
+    return {storage: lines.get(version, version) for storage, version in last.items()}
 
 
 def _statements(node: UOp) -> tuple[UOp, ...]:
@@ -206,13 +232,10 @@ def _makes_checks(node: UOp) -> bool:
 def _check_kernel(params: tuple[UOp, ...], body: tuple[UOp, ...]) -> None:
     if [param.arg for param in params] != list(range(len(params))):
         raise InvalidGraphError("kernel: expected buffers in slots 0, 1, 2 and so on, found a gap")
-    unbound: dict[UOp, frozenset[UOp]] = {}
-    for node in toposort(body):
-        ranges = frozenset[UOp]().union(*(unbound[x] for x in node.src))
-        if node.op is Op.RANGE:
-            ranges |= {node}
-            if node.arg.kind is not AxisKind.LOOP and node.src[0].op is not Op.CONST:
-                raise InvalidGraphError(f"kernel: expected a constant count for {node.arg.kind}")
-        unbound[node] = ranges - {node.src[-1]} if node.op is Op.END else ranges
-    if any(unbound[statement] for statement in body):
+    nodes = toposort(body)
+    for loop in (node for node in nodes if node.op is Op.RANGE):
+        varies = loop.src[0].op is not Op.CONST
+        if varies and loop.arg.kind not in (AxisKind.LOOP, AxisKind.PARALLEL):
+            raise InvalidGraphError(f"kernel: expected a constant count for {loop.arg.kind}")
+    if not dict(open_ranges(nodes)).keys().isdisjoint(body):
         raise InvalidGraphError("kernel: expected an end for each range, found one still open")

@@ -18,7 +18,7 @@ from uop_ir.dtype import DType, Scalar, dtypes
 from uop_ir.graph import Graph
 from uop_ir.node import UOp
 from uop_ir.ops import STATES_DTYPE, STATES_SHAPE, AxisKind, Hazard, Op
-from uop_ir.text.forms import HEADER, NAMES, STANDARD, STANDARD_DTYPES
+from uop_ir.text.forms import HEADER, NAMES, STANDARD, STANDARD_DTYPES, is_upcast_count
 from uop_ir.text.module import Module
 from uop_ir.text.offsets import Offsets
 from uop_ir.walk import toposort
@@ -144,6 +144,10 @@ class _Printer:
                 return {"pads": [amount for pair in arg for amount in pair]}
             case Op.REDUCE:
                 return {"op": arg.op} | ({"pop": arg.pop} if arg.pop != 1 else {})
+            case Op.RANGE if arg.kind is AxisKind.PARALLEL:
+                return {"axis": "thread"}
+            case Op.RANGE if arg.kind is AxisKind.UNROLL and is_upcast_count(node.src[0]):
+                return {"axis": "upcast"}
             case Op.RANGE if arg.kind is not AxisKind.LOOP:
                 return {"kind": arg.kind}
             case Op.WINDOW | Op.FOLD:

@@ -22,13 +22,21 @@ _LONE_RETURN = re.compile(r"\r(?!\n|\Z)")
 
 
 class ParseError(InvalidGraphError):
-    """An invalid program. `line` and `column` count from 1, and `text` is that line."""
+    """An invalid program. `line` and `column` count from 1, and `text` is that line.
+
+    `related` point at other lines that are part of the mistake, such as the other access of a race.
+    """
+
+    related: tuple[ParseError, ...] = ()
 
     def __init__(self, reason: str, file: str, line: int, column: int, text: str) -> None:
         super().__init__(reason, file, line, column, text)
         self.reason, self.file, self.line, self.column, self.text = reason, file, line, column, text
 
     def __str__(self) -> str:
+        return "\n".join(error._pointer() for error in (self, *self.related))
+
+    def _pointer(self) -> str:
         head = f"{self.file}:{self.line}:{self.column}: {self.reason}"
         if not self.text:
             return head

@@ -10,19 +10,16 @@ from uop_ir.ops import Op
 
 def check_versions(nest: Nest) -> dict[UOp, UOp]:
     """Check every store and `after`. Returns each storage's last version outside all loops."""
-    storage: dict[UOp, UOp] = {}
-    last: dict[UOp, UOp] = {}
+    storage, last = nest.storage, {}
     followed: set[tuple[UOp, UOp]] = set()  # a storage, and an effect that an `after` of it names
-    for node in nest.nodes:
-        if node.op is Op.BUFFER or node.op is Op.ALLOC:
-            storage[node] = last[node] = node
-        elif node.op is Op.AFTER:
-            version, effect = node.src
-            _check_after(nest, node)
-            storage[node] = storage[version]
-            followed.add((storage[node], effect))
-            if node not in nest.open:
-                last[storage[node]] = node
+    for version in storage:
+        if version.op is Op.AFTER:
+            followed.add((storage[version], version.src[1]))
+            if version not in nest.same:
+                _check_after(nest, version)
+        is_newest = version not in nest.same or nest.same[version] is last[storage[version]]
+        if is_newest and version not in nest.open:
+            last[storage[version]] = version
     for version, writer in nest.writers.items():
         effects = [writer, *(nest.ends[loop] for loop in nest.loops(writer))]
         # A kernel may keep an alloc to itself, as scratch.
@@ -38,7 +35,7 @@ def check_versions(nest: Nest) -> dict[UOp, UOp]:
 def _check_after(nest: Nest, after: UOp) -> None:
     version, effect = after.src
     if effect.op is Op.END:
-        loop, writer = effect.src[-1], nest.writers.get(version)
+        loop, writer = effect.src[-1], nest.writers.get(nest.version(version))
         if loop in nest.open.get(version, ()):
             message = "expected a version from outside the loop {}, found {} from inside it"
             raise RuleError(after, message, effect, version)

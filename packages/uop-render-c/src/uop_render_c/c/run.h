@@ -8,6 +8,7 @@ int uop_run(void *const *buffers, int64_t start, int64_t stop, const struct uop_
     void *args[MOST_ARGS] = {0};
     for (int k = step->first_arg; k < step[1].first_arg; k++)
       args[k - step->first_arg] = buffers[ARGS[k]];
+    args[step[1].first_arg - step->first_arg] = (void *)host;
     unsigned code = host && step->count > 1 ? host->spread(host, step->task, args, step->count)
                                             : step->task(args, scratch, 0, step->count);
     if (code < fault) fault = code;

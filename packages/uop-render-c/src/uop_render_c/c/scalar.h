@@ -22,6 +22,13 @@ typedef uint64_t u64;
 
 static inline int uop_lowest(int seen, int code) { return seen < 0 || code < seen ? code : seen; }
 
+static inline int uop_either(int a, int b) { return b < 0 ? a : uop_lowest(a, b); }
+
+static inline int uop_spread(const struct uop_host *host, i32 n, uop_task *task, void *ctx,
+                             char *scratch) {
+  return host && n > 1 ? host->spread(host, task, ctx, n) : task(ctx, scratch, 0, n);
+}
+
 static inline T div_T(T a, T b) { return b == 0 ? 0 : (u64)b + 1 == 0 ? (T)(0 - (U)a) : a / b; }
 
 static inline T mod_T(T a, T b) { return b == 0 || (u64)b + 1 == 0 ? 0 : a % b; }

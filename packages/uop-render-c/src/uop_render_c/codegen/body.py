@@ -13,12 +13,12 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from uop_ir import ELEMENTWISE_OPS, AxisKind, Op, StageError, UOp, dtypes
 from uop_render_c.codegen.code import PRODUCT, SUM, UNARY, Code, Form, Scope, Value
 from uop_render_c.codegen.elementwise import Arithmetic, element_of
-from uop_render_c.codegen.facts import Facts, accumulations
+from uop_render_c.codegen.facts import Facts, accumulations, cleared_by
 from uop_render_c.codegen.memory import Address, Memory, shuffle, transpose
 
 Values = dict[UOp, Value]
@@ -36,6 +36,7 @@ class Body:
         self.memories: dict[UOp, Memory] = {}
         self.bound: Values = {}  # the value of each open range
         self.has_checks = False
+        self.outline: Callable[[UOp, Value], None] | None = None  # writes a PARALLEL loop
         self._lane: UOp | None = None  # the range of the vector loop, while inside one
         self._unrolled: dict[UOp, tuple[UOp, Scope]] = {}  # open ranges: their loop, and its scope
         self._columns: dict[Hashable, list[Value]] = {}
@@ -125,7 +126,12 @@ class Body:
         *statements, axis = loop.src
         count = self.evaluate(axis.src[0], {})[axis.src[0]]
         n, kind = None if count.const is None else int(count.const), axis.arg.kind
-        if n is not None and (n <= 1 or kind is AxisKind.UNROLL):
+        if kind is AxisKind.PARALLEL and self.outline:
+            self.outline(loop, count)
+            self._forget(loop)
+        elif (alloc := cleared_by(loop)) is not None:
+            self.memories[alloc].clear()
+        elif n is not None and (n <= 1 or kind is AxisKind.UNROLL):
             if self._copy(loop, n):
                 return
             self._unrolled[axis] = loop, self.code.scope

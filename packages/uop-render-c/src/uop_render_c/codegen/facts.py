@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from uop_ir import Linear, Op, UOp, toposort
+from uop_ir import AxisKind, Linear, Op, UOp, toposort
 
 _NOTHING: frozenset[UOp] = frozenset()
 
@@ -63,6 +63,16 @@ class Facts:
             if term is not axis and axis in self.ranges[term]:
                 return None
         return terms.get(axis, 0)
+
+
+def cleared_by(loop: UOp) -> UOp | None:
+    """The alloc that a plain loop fills with zero bits, if that is all that it does."""
+    store, axis = loop.src[0], loop.src[-1]
+    if len(loop.src) > 2 or store.op is not Op.STORE or axis.arg.kind is not AxisKind.LOOP:
+        return None
+    (memory, offset), value = store.src[0].src, store.src[1]
+    whole = memory.op is Op.ALLOC and offset is axis and axis.src[0].bounds == (memory.size,) * 2
+    return memory if whole and value is value.like(0) else None
 
 
 def accumulations(store: UOp) -> dict[UOp, int]:

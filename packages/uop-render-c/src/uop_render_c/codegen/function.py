@@ -7,13 +7,15 @@ which runs the iterations from `begin` to `end`, and so is each run of other sta
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from uop_ir import AxisKind, Context, Kernel, Op, Plan, UOp, toposort
+from uop_ir import AxisKind, Context, Kernel, Op, Plan, UOp, dtypes, toposort
 from uop_render_c.abi import offsets_of
 from uop_render_c.codegen.body import Body
 from uop_render_c.codegen.memory import Memory
+from uop_render_c.codegen.parallel import Iteration, Outliner
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +23,8 @@ class Function:
     """A C function. It takes the kernel's params at the positions in `buffers`, then `scratch`.
 
     One with a `count` is a THREAD loop, and takes `begin` and `end` last. One that `has_checks`
-    returns the lowest code that failed, or -1.
+    returns the lowest code that failed, or -1. One that `spreads` a PARALLEL loop over the pool
+    takes the host last, and leaves the first of its `scratch` to the iterations.
     """
 
     name: str
@@ -30,6 +33,7 @@ class Function:
     scratch: tuple[UOp, ...]
     count: int | None
     has_checks: bool
+    spreads: bool = False
 
     @property
     def scratch_offsets(self) -> list[int]:
@@ -82,9 +86,24 @@ def _parts(body: tuple[UOp, ...]) -> list[tuple[UOp, ...]]:
     return [tuple(part) for part in parts]
 
 
-def _function(name: str, kernel: Kernel, statements: tuple[UOp, ...], context: Context) -> Function:
+def _function(
+    name: str,
+    kernel: Kernel,
+    statements: Sequence[UOp],
+    context: Context,
+    counters: Sequence[UOp] = (),
+) -> Function:
+    """With `counters`, it is one iteration of a PARALLEL loop, and takes their values last."""
+
+    def iteration(name: str, statements: Sequence[UOp], counters: Sequence[UOp]) -> Iteration:
+        f = _function(name, kernel, statements, context, counters)
+        return Iteration(f.text, [kernel.params[k] for k in f.buffers], f.scratch, f.has_checks)
+
     vectors = context.target.vector_bytes > 0
     body = Body(statements, exact=context.numerics == "exact", vectors=vectors)
+    body.bound |= {r: body.code.leaf(f"c{k}", r.dtype.name) for k, r in enumerate(counters)}
+    outliner = Outliner(name, body, iteration, context.portable)
+    body.outline = outliner.call if context.target.parallel_loops else None
     count = None
     if context.target.threads and len(statements) == 1 and _is_threaded(loop := statements[0]):
         count = loop.src[-1].src[0].arg
@@ -115,11 +134,17 @@ def _function(name: str, kernel: Kernel, statements: tuple[UOp, ...], context: C
     scratch = [m for m in arrays if m.node.op is Op.ALLOC]
     params = [_parameter(m, m.node in body.facts.written) for m in buffers + scratch]
     params += ["i64 begin", "i64 end"] * (count is not None)
+    params += [f"{r.dtype} c{k}" for k, r in enumerate(counters)]
+    allocs = tuple(m.node for m in scratch)
+    if spreads := bool(outliner.texts) and not context.portable:
+        params.insert(len(buffers), "char *spare")
+        params.append("const struct uop_host *host")
+        allocs = (UOp.alloc(-1, dtypes.u8, outliner.scratch_bytes), *allocs)
     note = re.sub(r"[^A-Za-z0-9_ ,.:()+=-]", " ", kernel.note.ops[:90]).strip()
     head = f"static {'int' if body.has_checks else 'void'} {name}({', '.join(params) or 'void'}) {{"
-    text = "\n".join([*([f"/* {note} */"] if note else []), head, *lines, "}"])
-    positions, allocs = tuple(m.node.arg for m in buffers), tuple(m.node for m in scratch)
-    return Function(name, text, positions, allocs, count, body.has_checks)
+    text = "\n".join([*outliner.texts, *([f"/* {note} */"] if note else []), head, *lines, "}"])
+    positions = tuple(m.node.arg for m in buffers)
+    return Function(name, text, positions, allocs, count, body.has_checks, spreads)
 
 
 def _parameter(memory: Memory, is_written: bool) -> str:

@@ -48,6 +48,7 @@ class Memory:
     version: int = 0
     has_rows: bool = False
     accesses: list[_Access] = field(default_factory=list)
+    clears: list[Value] = field(default_factory=list)
 
     def element(self, lanes: int) -> str:
         element = element_of(self.node.dtype)
@@ -89,6 +90,11 @@ class Memory:
         self.accesses.append(_Access(statement, address, value.lanes, True))
         self.version += 1
 
+    def clear(self) -> None:
+        size = self.node.size * self.node.dtype.itemsize
+        self.clears.append(self.code.statement(f"memset({self.name}, 0, {size});"))
+        self.version += 1
+
     def keep_in_registers(self) -> list[str] | None:
         """Reword the accesses to use variables, and return their declarations; or None."""
         slots = self._slots()
@@ -106,6 +112,12 @@ class Memory:
                 code.form = Form(text + " = {};" * is_store)
             else:
                 code.form = Form(f"({code.type}){{{{{', '.join(picks)}}}}}", UNARY)
+        zeros = [
+            f"{name} = ({type_name(self.element(n), n)}){{{{0}}}};" if n > 1 else f"{name} = 0;"
+            for name, n in ((name, slots[start][1]) for start, name in names.items())
+        ]
+        for statement in self.clears:
+            statement.form = Form(" ".join(zeros))
         read = {slots[a.address.const][0] for a in self.accesses if not a.is_store}
         declared: dict[int, list[str]] = {}
         for start, name in names.items():

@@ -44,6 +44,7 @@ def task_body(function: Function) -> str:
     """A call of the function, behind the one signature that the table and the pool know."""
     args = [f"args[{k}]" for k in range(len(function.buffers))]
     args += [f"(void *)(scratch + {offset})" for offset in function.scratch_offsets[:-1]]
+    args += [f"args[{len(function.buffers)}]"] * function.spreads  # run.h puts the host there
     call = f"{function.name}({', '.join(args + ['begin', 'end'] * (function.count is not None))})"
     return f"return {call};" if function.has_checks else f"{call}; return -1;"
 
