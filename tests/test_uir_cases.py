@@ -12,7 +12,8 @@ import uop_ir
 from uop_ir.cli import main
 
 SUITE = Path(__file__).resolve().parents[2] / "shared" / "uir"
-RUN_CASES = sorted(SUITE.glob("cases/*/run/*.uir"))
+WEEKS = [*sorted(SUITE.glob("cases/week*")), SUITE / "week7"]
+RUN_CASES = [case for week in WEEKS for case in sorted(week.glob("run/*.uir"))]
 
 pytestmark = pytest.mark.skipif(not SUITE.is_dir(), reason=f"the cases are not at {SUITE}")
 
@@ -43,7 +44,7 @@ def test_compiled_code_gives_the_same_verdicts_without_the_interpreter(capsys, m
 
 
 def test_every_valid_case_prints_as_standard_text_with_the_same_nodes():
-    for case in SUITE.glob("cases/*/*/*.uir"):
+    for case in (case for week in WEEKS for case in week.glob("*/*.uir")):
         if "expect: invalid" not in (text := case.read_text("utf-8")):
             module = uop_ir.parse(text, path=case)
             printed = uop_ir.format_uir(module)
@@ -54,7 +55,7 @@ def test_every_valid_case_prints_as_standard_text_with_the_same_nodes():
 @pytest.mark.slow
 def test_the_whole_suite_passes_by_its_own_runner():
     tool = shlex.join([sys.executable, "-m", "uop_ir"])
-    command = [sys.executable, SUITE / "conform.py", "--uop", tool, SUITE / "cases"]
+    command = [sys.executable, SUITE / "conform.py", "--uop", tool, *WEEKS]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    count = len(list(SUITE.glob("cases/**/*.uir")))
+    count = sum(len(list(week.rglob("*.uir"))) for week in WEEKS)
     assert done.stdout == f"{count} passed, 0 failed\n", done.stderr

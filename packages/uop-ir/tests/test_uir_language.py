@@ -128,7 +128,7 @@ INVALID = [
     ("%a = cast 1 dtype=f64", "extension"),
     ("%a = alloc 0 dtype=i32", "from 1"),
     ("%a = alloc 1 dtype=i32 id=0", "found `id=`"),
-    ("%a = range 4 kind=vector", "no attributes"),
+    ("%a = range 4 kind=vector", "it is an extension"),
     ("%a = stack 1; %b = index %a", "at least 2 operands"),
     ("%a = const 1; extensions 1", "before every statement"),
     ("extensions 2", "the newest"),

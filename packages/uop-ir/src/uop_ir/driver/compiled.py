@@ -18,6 +18,7 @@ from uop_ir.plan import Kernel, Plan
 from uop_ir.stages import Context, Program
 from uop_ir.swap.config import Settings
 from uop_ir.swap.verify import broke
+from uop_ir.work import count_flops
 
 # Each is called before every run, on any thread, with the program and its buffers.
 OBSERVERS: list[Callable[[Compiled, Sequence[NDArray[Any]]], None]] = []
@@ -35,8 +36,9 @@ class KernelTime(NamedTuple):
 
     @property
     def gflops(self) -> float:
-        """Billions of the kernel's `note.flops` a second."""
-        return self.kernel.note.flops / self.seconds / 1e9 if self.seconds else 0.0
+        """Billions of float ops a second: by the kernel's note, or else by its loops."""
+        flops = self.kernel.note.flops or count_flops(self.kernel.body) or 0
+        return flops / self.seconds / 1e9 if self.seconds else 0.0
 
     def __str__(self) -> str:
         figures = f"{self.seconds * 1e3:9.3f} ms {self.gflops:8.2f} GFLOP/s"

@@ -67,6 +67,10 @@ class _Faults:
 
         if node.op is Op.KERNEL:
             return UOp(Op.KERNEL, node.src, self._secure_kernel(node.arg))
+        if node.op is Op.AFTER and node.src[1].op is Op.KERNEL:
+            if any(u.op is Op.CHECK for u in toposort(node.src[1].arg.body)):
+                checks.append(node)  # so that the kernel runs even if its results are dropped
+            return None
         if node.op is Op.CHECK:
             if self.keep <= node.arg < len(self.given):
                 require(node.src[0], self.given[node.arg])

@@ -85,11 +85,8 @@ def _broken_rule(end: UOp, a: _Touch, b: _Touch) -> str | None:
         agree = any(node.op in _CLAMPS for node in offsets)
     else:
         agree = repr(first) == repr(second)  # a NaN is a NaN, and 0.0 is not -0.0
-    return (
-        None
-        if agree
-        else "two iterations of a thread loop that write one element write the same value"
-    )
+    rule = "two iterations of a thread loop that write one element write the same value"
+    return None if agree else rule
 
 
 # ---- Where to look
