@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from uop_ir import Context, Linear, Op, UOp
+from uop_ir import Context, Linear, Op, UOp, substitute
 from uop_kernelize.cpu.choose.rows import row_candidates
 from uop_kernelize.cpu.layout import Layout, Layouts
 from uop_kernelize.cpu.machine import is_worth_prefetching
@@ -116,7 +116,8 @@ def _in_tile(nest: Nest, rows: Rows, top: Linear, row: UOp, scratch: dict[UOp, U
         inside = within_row(view, axes)
         assert inside is not None, "grouping checked that each nest keeps to its row"
         width = view.memory.size // rows.rows
-        views[view] = scratch[view.memory].at((Linear.of(row) * width + inside).node())
+        moved = scratch[view.memory].at((Linear.of(row) * width + inside).node())
+        views[view] = substitute([moved], views)[0]  # its index may read a local block too
     indices = unflatten(top + Linear.of(row), [extent(axis) for axis in axes])
     nest = nest.rewritten(views).rewritten(dict(zip(axes, indices, strict=True)))
     return replace(nest, axes=tuple(x for x in (row, *nest.axes[len(axes) :]) if x is not ZERO))
