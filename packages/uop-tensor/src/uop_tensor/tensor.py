@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from uop_ir import DType, UOp, configure, dtypes
-from uop_tensor import protocols
+from uop_tensor import printing, protocols
 from uop_tensor.engine import random
 from uop_tensor.engine.backward import backward
 from uop_tensor.engine.handle import (
@@ -37,9 +37,12 @@ from uop_tensor.ops import (
     lookups,
     losses,
     movement,
+    padding,
     products,
     reductions,
+    resampling,
     sampling,
+    searching,
     unary,
     windows,
 )
@@ -287,6 +290,8 @@ class Tensor(Handle, metaclass=_ClassSettings):
     clip = clamp = arithmetic.clip
     cast = to = arithmetic.cast
     type_as, nan_to_num = composed.type_as, composed.nan_to_num
+    atan2, lerp = arithmetic.atan2, composed.lerp
+    isclose, allclose = composed.isclose, composed.allclose
 
     # ---- Functions of one tensor
     neg, abs, sign, square = unary.neg, unary.abs, unary.sign, unary.square
@@ -298,6 +303,7 @@ class Tensor(Handle, metaclass=_ClassSettings):
     logical_not, bitwise_not, relu = unary.logical_not, unary.bitwise_not, unary.relu
     leaky_relu, elu, gelu, silu = unary.leaky_relu, unary.elu, unary.gelu, unary.silu
     sigmoid, logsigmoid, softplus = unary.sigmoid, unary.logsigmoid, unary.softplus
+    relu6 = unary.relu6
 
     # ---- Movement
     reshape = view = movement.reshape
@@ -305,12 +311,13 @@ class Tensor(Handle, metaclass=_ClassSettings):
     permute, transpose, movedim = movement.permute, movement.transpose, movement.movedim
     expand = broadcast_to = movement.expand
     repeat, repeat_interleave, flip = movement.repeat, movement.repeat_interleave, movement.flip
-    roll, shrink, pad, split = movement.roll, movement.shrink, movement.pad, movement.split
+    roll, shrink, pad, split = movement.roll, movement.shrink, padding.pad, movement.split
     chunk, unbind, stack_with = movement.chunk, movement.unbind, movement.stack_with
     tril, triu, contiguous = movement.tril, movement.triu, movement.contiguous
     unflatten, t, diagonal = movement.unflatten, composed.t, composed.diagonal
     reshape_as = view_as = composed.reshape_as
-    expand_as = composed.expand_as
+    expand_as, diag = composed.expand_as, composed.diag
+    meshgrid = staticmethod(composed.meshgrid)
     cat = staticmethod(movement.cat)
     stack = staticmethod(movement.stack)
 
@@ -318,13 +325,14 @@ class Tensor(Handle, metaclass=_ClassSettings):
     gather, scatter_add, index_select = lookups.gather, lookups.scatter_add, lookups.index_select
     embedding, narrow, update_slice = lookups.embedding, lookups.narrow, lookups.update_slice
     one_hot, nonzero = lookups.one_hot, indexing.nonzero
-    scatter = lookups.scatter
+    scatter, index_add, searchsorted = lookups.scatter, lookups.index_add, searching.searchsorted
 
     # ---- Along axes
     sum, prod = reductions.sum, reductions.prod
     max = amax = reductions.max
     min = amin = reductions.min
     mean, var, std, norm = reductions.mean, reductions.var, reductions.std, reductions.norm
+    var_mean = reductions.var_mean
     any, all, argmax, argmin = reductions.any, reductions.all, reductions.argmax, reductions.argmin
     softmax, log_softmax = reductions.softmax, reductions.log_softmax
     logsumexp, cumsum, cumprod = reductions.logsumexp, reductions.cumsum, reductions.cumprod
@@ -341,12 +349,15 @@ class Tensor(Handle, metaclass=_ClassSettings):
     avg_pool1d, avg_pool2d, avg_pool3d = windows.avg_pool1d, windows.avg_pool2d, windows.avg_pool3d
     layer_norm, rms_norm = layers.layer_norm, layers.rms_norm
     scaled_dot_product_attention = layers.scaled_dot_product_attention
-    adaptive_avg_pool2d = windows.adaptive_avg_pool2d
+    adaptive_avg_pool1d = resampling.adaptive_avg_pool1d
+    adaptive_avg_pool2d = resampling.adaptive_avg_pool2d
+    adaptive_avg_pool3d = resampling.adaptive_avg_pool3d
+    interpolate = resampling.interpolate
 
     # ---- Losses
     cross_entropy, nll_loss, mse_loss = losses.cross_entropy, losses.nll_loss, losses.mse_loss
     l1_loss, binary_cross_entropy = losses.l1_loss, losses.binary_cross_entropy
-    smooth_l1_loss = losses.smooth_l1_loss
+    smooth_l1_loss, huber_loss, kl_div = losses.smooth_l1_loss, losses.huber_loss, losses.kl_div
     binary_cross_entropy_with_logits = losses.binary_cross_entropy_with_logits
 
     # ---- Drawn inside the kernel
@@ -403,6 +414,7 @@ class Tensor(Handle, metaclass=_ClassSettings):
 
     # ---- Protocols
     __hash__ = object.__hash__
+    __str__, _repr_pretty_ = printing.text, printing.pretty
     __bool__, __float__, __int__ = protocols.as_bool, protocols.as_float, protocols.as_int
     __index__, __format__, __reduce__ = protocols.as_index, protocols.formatted, protocols.pickled
     __len__, __iter__, __contains__ = protocols.length, protocols.rows, protocols.contains

@@ -13,8 +13,8 @@ from uop_ir import DType, Op, UOp, dtypes
 from uop_tensor.engine.handle import Handle, state, wrap
 from uop_tensor.engine.record import apply, number
 from uop_tensor.engine.value import detached
-from uop_tensor.ops import division
-from uop_tensor.ops.create import value_from
+from uop_tensor.ops import angles, division
+from uop_tensor.ops.create import check_fits, value_from
 from uop_tensor.ops.rules import (
     as_method,
     broadcast,
@@ -69,6 +69,14 @@ def pair(x: Tensor, other: Any, wraps: bool = False) -> tuple[Tensor, DType]:
             raise OverflowError(f"{other} does not fit in i64")
         dtype = dtypes.i32 if -(2**31) <= other < 2**31 else dtypes.i64
     return number(other, dtype), dtype
+
+
+def filler(x: Tensor, value: Any) -> Tensor:
+    """`value`, which is to be put into `x`. A number must fit the dtype of `x`."""
+    if isinstance(value, int | float | np.generic):
+        check_fits(value, x.dtype)
+        value = int(value) if x.dtype.is_int else value
+    return pair(x, value)[0]
 
 
 def _binary(name: str, rule: Rule, doc: str, kind: str = "number") -> tuple[Binary, Binary]:
@@ -140,6 +148,7 @@ remainder, rremainder = _binary("remainder", division.remainder, "x % other, sig
 _pow, rpow = _binary("pow", _power, "")
 maximum, _ = _binary("maximum", _op(Op.MAX), "The greater; NaN if either is.")
 minimum, _ = _binary("minimum", _op(Op.MIN), "The lesser; NaN if either is.")
+atan2, _ = _binary("atan2", angles.atan2, "The angle of the point (other, x).", "real")
 
 eq, _ = _binary("eq", equal, "x == other.", "test")
 ne, _ = _binary("ne", lambda a, b: equal(a, b) ^ True, "x != other.", "test")
@@ -196,20 +205,24 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     else:
         first = pair(number(False, dtypes.bool), a)[0]
         second, dtype = pair(first, b)
+    for given in (a, b):
+        if isinstance(given, int | float | np.generic):
+            check_fits(given, dtype)
     return apply(_where, (condition, first, second), dtype)
 
 
 def _where(condition: UOp, a: UOp, b: UOp, dtype: DType) -> UOp:
     if condition.dtype is not dtypes.bool:
-        raise TypeError(f"where: the condition must be bool, not {condition.dtype}")
+        raise TypeError(
+            f"the condition must be bool, not {condition.dtype}: write condition.where(a, b) "
+            "or x.masked_fill(condition, value)"
+        )
     return UOp(Op.WHERE, tuple(broadcast("where", condition, a.cast(dtype), b.cast(dtype))))
 
 
 def masked_fill(x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """`x`, with `value` where `mask` is true. The dtype stays."""
-    if isinstance(value, int | float) and not x.dtype.is_float:
-        value = wrap(value_from(value, x.dtype))  # which checks that it fits
-    return apply(_masked_fill, (x, mask, pair(x, value)[0]))
+    return apply(_masked_fill, (x, mask, filler(x, value)))
 
 
 def _masked_fill(x: UOp, mask: UOp, value: UOp) -> UOp:

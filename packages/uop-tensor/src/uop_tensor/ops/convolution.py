@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, ParamSpec
 from uop_ir import Op, UOp, Window
 from uop_tensor.engine.record import apply
 from uop_tensor.ops.habits import check_conv_order
-from uop_tensor.ops.movement import Pairs, Size, padded
+from uop_tensor.ops.movement import Size
+from uop_tensor.ops.padding import Pairs, padded
 from uop_tensor.ops.products import contract, widened
 from uop_tensor.ops.rules import as_method, stretch, whole
 from uop_tensor.ops.windows import per_axis, windows_of

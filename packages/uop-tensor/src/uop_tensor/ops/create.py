@@ -15,6 +15,7 @@ from uop_tensor.engine.handle import state, wrap
 from uop_tensor.engine.memory import Block, allocate
 from uop_tensor.engine.record import apply, interned, number, record
 from uop_tensor.engine.value import Shape, Value
+from uop_tensor.ops.habits import warn
 from uop_tensor.ops.rules import check_dtype, positions, sizes_of
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ LARGEST_STORED = 1 << 26
 SMALLEST_BATCH = 4096  # elements; less than this is more likely a constant inside a model
 
 _F32 = np.dtype(np.float32)
+_BF16_MAX = (2 - 2.0**-7) * 2.0**127
 
 
 def value_from(data: Any, dtype: DType | None = None) -> Value:
@@ -75,6 +77,21 @@ def _fits(array: NDArray[Any], dtype: DType) -> bool:
     with np.errstate(invalid="ignore"):
         least, most = (np.asarray(end).item() for end in (array.min(), array.max()))
     return bool(dtype.limits[0] - 1 < least and most < dtype.limits[1] + 1)
+
+
+def largest(dtype: DType) -> float:
+    """The greatest finite number of a float type."""
+    return _BF16_MAX if dtype is dtypes.bf16 else float(np.finfo(dtype.numpy).max)
+
+
+def check_fits(value: Any, dtype: DType) -> None:
+    """Refuse a number that an integer type cannot hold, and warn of one that becomes infinite."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if dtype.is_int and not dtype.limits[0] - 1 < value < dtype.limits[1] + 1:
+        raise OverflowError(f"{value} does not fit in {dtype}; cast the tensor to a wider type")
+    if dtype.is_float and largest(dtype) < abs(value) < math.inf:
+        if math.isinf(dtype.convert(value)):
+            warn(f"{value} does not fit in {dtype}, and becomes infinite; write inf if you mean it")
 
 
 def adopt(array: NDArray[Any], requires_grad: bool = False) -> Tensor:
@@ -144,6 +161,8 @@ def full(
     if scalar.type[1]:
         raise TypeError(f"full: the value must be one number, not {v!r}")
     assert scalar.block is not None
+    if isinstance(v, int | float | np.generic):
+        check_fits(v, dtype)
     if state.symbolic or math.prod(sizes) > LARGEST_STORED:
         tensor = apply(UOp.expand, (number(scalar.block.array.item(), dtype),), sizes)
     else:
@@ -192,6 +211,8 @@ def arange(
         default = wide = dtypes.i32 if small else dtypes.i64
     else:
         count, wide, default = math.ceil((stop - start) / step), dtypes.f64, dtypes.f32
+    for end in (start, start + (count - 1) * step) if count and dtype else ():
+        check_fits(end, check_dtype(dtype))
     line = apply(_arange, (number(start, wide), number(step, wide)), _shape((count,)))
     return line.cast(dtype or default)
 
@@ -202,8 +223,21 @@ def _arange(start: UOp, step: UOp, shape: Shape) -> UOp:
 
 def linspace(start: float, end: float, steps: int, *, dtype: DType = dtypes.f32) -> Tensor:
     """`steps` evenly spaced numbers from `start` to `end`, both included."""
-    share = arange(steps, dtype=dtypes.f64) / max(steps - 1, 1)
-    return ((1 - share) * start + share * end).cast(dtype)
+    gaps, ends = max(steps - 1, 1), [np.asarray(x).item() for x in (start, end) if np.isscalar(x)]
+    for given in ends:
+        check_fits(given, check_dtype(dtype))
+    if dtype.is_int and len(ends) == 2 and all(given == int(given) for given in ends):
+        return _whole_line(int(start), int(end), steps, gaps).cast(dtype)
+    k = arange(steps, dtype=dtypes.f64)
+    # Dividing last keeps exact each point that is a whole number of steps from the start.
+    return k.eq(gaps).where(end, k * (end - start) / gaps + start).cast(dtype)
+
+
+def _whole_line(start: int, end: int, steps: int, gaps: int) -> Tensor:
+    """Each point rounded toward zero. Integer arithmetic leaves none a hair short of its place."""
+    k, (stride, spare) = arange(steps, dtype=dtypes.i64), divmod(end - start, gaps)
+    below = k * stride + k * spare // gaps + start
+    return below + (below.lt(0) & (k * spare % gaps).ne(0))
 
 
 def eye(n: int, m: int | None = None, *, dtype: DType = dtypes.f32) -> Tensor:

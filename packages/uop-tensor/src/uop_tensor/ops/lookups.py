@@ -9,7 +9,7 @@ from uop_ir import Op, UOp, dtypes
 from uop_tensor.engine.handle import Handle
 from uop_tensor.engine.record import apply, number
 from uop_tensor.engine.value import Shape
-from uop_tensor.ops.arithmetic import Operand, convert, pair
+from uop_tensor.ops.arithmetic import Operand, convert, filler
 from uop_tensor.ops.indexing import linear_index, within
 from uop_tensor.ops.rules import (
     axis_of,
@@ -90,37 +90,67 @@ def scatter_add(
     return apply(_scatter_add, operands, either(axis, dim))
 
 
-def _updates(name: str, x: UOp, index: UOp, src: UOp, axis: int) -> tuple[UOp, UOp, UOp]:
-    """Three vectors: the elements of `x`, the places to change, and a value for each place."""
-    if len(src.shape) != len(index.shape) or any(map(operator.gt, index.shape, src.shape)):
-        raise ValueError(f"{name}: index {index.shape} does not fit in src {src.shape}")
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
+    """A copy of `x`, with slice i of `alpha * source` added to slice `index[i]` along `dim`."""
+    return apply(_index_add, (x, index, source if alpha == 1 else source * alpha), dim)
+
+
+def _index_add(x: UOp, index: UOp, source: UOp, axis: int) -> UOp:
+    k = axis_of(axis, len(x.shape))
+    if not x.shape or len(index.shape) > 1 or source.shape != replaced(x.shape, k, index.size):
+        raise ValueError(
+            f"index_add: source {source.shape} must have a slice of {x.shape}, along axis {axis}, "
+            f"for each element of the vector index {index.shape}"
+        )
+    rows, added = (move_axis(t, k, 0) for t in _addable("index_add", x, source))
+    places = _on_axis("index_add", index.reshape((index.size,)), x.shape[k])
+    return move_axis(UOp(Op.SCATTER_ADD, (rows, places, added)), 0, k).cast(x.dtype)
+
+
+def _addable(name: str, x: UOp, src: UOp) -> tuple[UOp, UOp]:
+    """Both in the type in which SCATTER_ADD is to add them."""
     if src.dtype.kind != x.dtype.kind:
         raise TypeError(f"{name}: cannot put {src.dtype} into {x.dtype}")
+    dtype = dtypes.i32 if x.dtype is dtypes.bool else working_type(x.dtype)
+    return x.cast(dtype), src.cast(dtype)
+
+
+def _updates(name: str, x: UOp, index: UOp, src: UOp, axis: int) -> tuple[UOp, UOp]:
+    """Two vectors: the row-major places in `x` to change, and a value for each place."""
+    if len(src.shape) != len(index.shape) or any(map(operator.gt, index.shape, src.shape)):
+        raise ValueError(f"{name}: index {index.shape} does not fit in src {src.shape}")
     src = src if src.shape == index.shape else src.shrink([0] * len(src.shape), index.shape)
-    flat = x.cast(dtypes.i32 if x.dtype is dtypes.bool else working_type(x.dtype))
-    places, values = _elements(name, x.shape, axis, index), src.cast(flat.dtype)
-    return flat.reshape((x.size,)), places.reshape((src.size,)), values.reshape((src.size,))
+    return _elements(name, x.shape, axis, index).reshape((src.size,)), src.reshape((src.size,))
 
 
 def _scatter_add(x: UOp, index: UOp, src: UOp, axis: int) -> UOp:
-    total = UOp(Op.SCATTER_ADD, _updates("scatter_add", x, index, src, axis))
-    return total.reshape(x.shape).cast(x.dtype)
+    places, values = _updates("scatter_add", x, index, src, axis)
+    flat, values = _addable("scatter_add", x.reshape((x.size,)), values)
+    return UOp(Op.SCATTER_ADD, (flat, places, values)).reshape(x.shape).cast(x.dtype)
 
 
 def scatter(x: Tensor, dim: int, index: Tensor, src: Operand) -> Tensor:
     """Like `scatter_add`, but it overwrites; of several writes to one place, the last counts."""
-    values = src if isinstance(src, Handle) else pair(x, src)[0].cast(x.dtype).expand(index.shape)
+    values = src if isinstance(src, Handle) else filler(x, src).cast(x.dtype).expand(index.shape)
     return apply(_scatter, (x, index, values), dim)
 
 
 def _scatter(x: UOp, index: UOp, src: UOp, axis: int) -> UOp:
-    """Sorting by place shows which write is the last. That one alone is added, onto nothing."""
-    flat, places, values = _updates("scatter", x, index, src, axis)
-    order = UOp(Op.ARGSORT, (places,))
-    places, values = UOp(Op.GATHER, (places, order)), UOp(Op.GATHER, (values, order))
-    following = (places + 1).pad([(0, 1)]).shrink([1], places.shape)
-    kept = equal(following, places + 1).where(values.like(-0.0), values)
-    written = UOp(Op.SCATTER_ADD, (flat.like(-0.0), places, kept))
+    return overwritten(x, *_updates("scatter", x, index, src, axis), distinct=False)
+
+
+def overwritten(x: UOp, places: UOp, values: UOp, distinct: bool) -> UOp:
+    """`x`, with `values` at the row-major `places`. The values are added, onto nothing.
+
+    Unless the places are `distinct`, sorting shows which write is the last, and that alone is added.
+    """
+    flat, values = _addable("scatter", x.reshape((x.size,)), values)
+    if not distinct:
+        order = UOp(Op.ARGSORT, (places,))
+        places, values = UOp(Op.GATHER, (places, order)), UOp(Op.GATHER, (values, order))
+        following = (places + 1).pad([(0, 1)]).shrink([1], places.shape)
+        values = equal(following, places + 1).where(values.like(-0.0), values)
+    written = UOp(Op.SCATTER_ADD, (flat.like(-0.0), places, values))
     counts = UOp(Op.SCATTER_ADD, (UOp.const(0, places.dtype, flat.shape), places, places.like(1)))
     return equal(counts, 0).where(flat, written).reshape(x.shape).cast(x.dtype)
 

@@ -43,8 +43,8 @@ def _reduced(losses: UOp, reduction: str, count: UOp | None = None) -> UOp:
 def cross_entropy(
     logits: Tensor,
     labels: Tensor,
-    *,
     weight: Tensor | None = None,
+    *,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
@@ -64,8 +64,8 @@ def cross_entropy(
 def nll_loss(
     log_probs: Tensor,
     labels: Tensor,
-    *,
     weight: Tensor | None = None,
+    *,
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Tensor:
@@ -157,8 +157,47 @@ def _smooth_l1_loss(x: UOp, target: UOp, beta: UOp) -> UOp:
     return near.where((gap * gap * 0.5).apply(Op.FDIV, near.where(beta, 1)), gap - beta * 0.5)
 
 
+def huber_loss(
+    x: Tensor,
+    target: Tensor,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    weight: Tensor | None = None,
+) -> Tensor:
+    """(x - target) ** 2 / 2 where the two are within `delta`, and a straight line beyond."""
+    if not delta > 0:
+        raise ValueError(f"huber_loss: delta must be positive, not {delta}")
+    return _loss(_huber_loss, reduction, x, target, real_number(delta, x), weight)
+
+
+def _huber_loss(x: UOp, target: UOp, delta: UOp, weight: UOp) -> UOp:
+    gap = _l1_loss(x, target)
+    return gap.lt(delta).where(_mse_loss(x, target) * 0.5, delta * (gap - delta * 0.5)) * weight
+
+
+def kl_div(
+    x: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
+    """target * (log(target) - x), where `x` holds logarithms of probabilities.
+
+    The divergence proper is the reduction "batchmean": the sum, over the size of the first axis.
+    """
+    if reduction == "batchmean":
+        total = kl_div(x, target, reduction="sum", log_target=log_target)
+        return total / x.shape[0] if x.ndim else total
+    return _loss(_kl_div_of_logarithms if log_target else _kl_div, reduction, x, target)
+
+
+def _kl_div(x: UOp, target: UOp) -> UOp:
+    return target * (choose(equal(target, 0), 1, target).apply(Op.LOG) - x)  # 0 * log(0) is 0
+
+
+def _kl_div_of_logarithms(x: UOp, target: UOp) -> UOp:
+    return target.apply(Op.EXP) * (target - x)
+
+
 def binary_cross_entropy(
-    p: Tensor, target: Tensor, *, weight: Tensor | None = None, reduction: str = "mean"
+    p: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     """-(target * log(p) + (1 - target) * log(1 - p)), each logarithm kept above -100."""
     return _loss(_binary_cross_entropy, reduction, p, target, weight)
@@ -183,8 +222,8 @@ def _binary_cross_entropy(p: UOp, target: UOp, weight: UOp) -> UOp:
 def binary_cross_entropy_with_logits(
     x: Tensor,
     target: Tensor,
-    *,
     weight: Tensor | None = None,
+    *,
     pos_weight: Tensor | None = None,
     reduction: str = "mean",
 ) -> Tensor:

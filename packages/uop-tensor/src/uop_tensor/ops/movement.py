@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 from uop_ir import Op, UOp, dtypes
 from uop_tensor.engine.record import apply, number
 from uop_tensor.engine.value import Shape
-from uop_tensor.ops.arithmetic import convert, pair
 from uop_tensor.ops.rules import (
     Axes,
     axes_of,
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
 
 Size = int | Sequence[int]
-Pairs = tuple[tuple[int, int], ...]
 
 
 def reshape(x: Tensor, *shape: Size) -> Tensor:
@@ -197,28 +195,6 @@ def shrink(x: Tensor, bounds: Sequence[tuple[int, int] | None]) -> Tensor:
         raise ValueError(f"shrink: {tuple(bounds)} is not a window inside {x.shape}")
     starts = {k: lo for k, (lo, hi) in enumerate(spans) if hi - lo != x.shape[k]}
     return window(x, starts, tuple(hi - lo for lo, hi in spans))
-
-
-def pad(x: Tensor, pads: Sequence[tuple[int, int] | None], *, value: float = 0) -> Tensor:
-    """Put `value` before and after each axis. A negative amount cuts."""
-    if len(pads) != x.ndim or any(p is not None and not isinstance(p, tuple | list) for p in pads):
-        raise ValueError(f"pad: {x.shape} needs a (before, after) pair for each axis, not {pads}")
-    amounts = tuple((0, 0) if p is None else whole(p) for p in pads)
-    if value == 0 and math.copysign(1, value) > 0:
-        return apply(padded, (x,), None, amounts)
-    return apply(padded, (x, pair(x, value)[0]), amounts)
-
-
-def padded(x: UOp, value: UOp | None, amounts: Pairs) -> UOp:
-    shape = tuple(n + before + after for n, (before, after) in zip(x.shape, amounts, strict=True))
-    if min(shape, default=0) < 0:
-        raise ValueError(f"pad: {amounts} cuts more than there is of {x.shape}")
-    added = [(max(before, 0), max(after, 0)) for before, after in amounts]
-    y = x.pad(added) if any(map(any, added)) else x
-    if value is not None and y is not x:
-        inside = UOp.const(True, dtypes.bool, x.shape).pad(added)
-        y = inside.where(y, convert(value, x.dtype).expand(y.shape))
-    return y if y.shape == shape else y.shrink([max(-before, 0) for before, _ in amounts], shape)
 
 
 def cat(ts: Iterable[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:

@@ -40,8 +40,9 @@ class Ranked(NamedTuple):
 
 
 def _reduce(x: UOp, rule: Callable[..., UOp], axes: Axes, keep: bool, *more: object) -> UOp:
-    """Every rule keeps its axes, and here they are dropped. So `x.mean(-1)` shares its nodes with
-    the mean inside `x.var(-1)`."""
+    """Every rule keeps its axes, and here they are dropped."""
+    if keep not in (False, True):
+        raise TypeError(f"keepdim is True or False, not {keep!r}; put several axes in a tuple")
     chosen = axes_of(axes, len(x.shape))
     y = rule(x, chosen, *more)
     return y if keep else y.reshape(tuple(n for k, n in enumerate(x.shape) if k not in chosen))
@@ -118,8 +119,28 @@ def average(x: UOp, axes: Shape, correction: float = 0) -> UOp:
     return fold(x, Op.ADD, axes, True).apply(Op.FDIV, count)
 
 
+def _pivot(x: UOp, axes: Shape) -> UOp:
+    """The first element along `axes`. It cancels in the result, so it needs no gradient."""
+    shape = tuple(1 if k in axes else n for k, n in enumerate(x.shape))
+    if not (x.size and x.shape):
+        return UOp.const(0, x.dtype, shape)
+    return detached(x.shrink([0] * len(shape), shape))
+
+
 def centred(x: UOp, axes: Shape) -> UOp:
-    return x - average(x, axes).expand(x.shape)
+    """x - mean(x), measured from one of the elements.
+
+    The mean of equal numbers may round to a neighbour of theirs, and a norm would scale that error
+    up. Their distances from one of them are exactly 0.
+    """
+    shifted = x - _pivot(x, axes).expand(x.shape)
+    return shifted - average(shifted, axes).expand(x.shape)
+
+
+def _centre(x: UOp, axes: Shape) -> UOp:
+    """The mean that `centred` takes off."""
+    pivot = _pivot(real(x), axes)
+    return (average(real(x) - pivot.expand(x.shape), axes) + pivot).cast(real_type(x.dtype))
 
 
 def _mean(x: UOp, axes: Shape) -> UOp:
@@ -166,6 +187,20 @@ def std(
 ) -> Tensor:
     """The square root of `var`."""
     return apply(_reduce, (x,), _spread, either(axis, dim), keepdim, correction or unbiased, True)
+
+
+def var_mean(
+    x: Tensor,
+    axis: Axes = None,
+    *,
+    keepdim: bool = False,
+    dim: Axes = None,
+    correction: float = 0,
+    unbiased: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`var`, and the mean that it is about. They share their work, and suit a norm."""
+    spread = var(x, axis, keepdim, dim=dim, correction=correction, unbiased=unbiased)
+    return spread, apply(_reduce, (x,), _centre, either(axis, dim), keepdim)
 
 
 def norm(

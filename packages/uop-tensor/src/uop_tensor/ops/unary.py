@@ -86,6 +86,10 @@ def _relu(x: UOp) -> UOp:
     return choose(equal(detached(x).maximum(0), 0), 0, x)
 
 
+def _relu6(x: UOp) -> UOp:
+    return choose(equal(detached(x).apply(Op.MIN, 6), 6), 6, _relu(x))
+
+
 def log_sigmoid(x: UOp) -> UOp:
     negative = x.lt(0)  # one test for both terms keeps every derivative right at 0
     return negative.where(x, 0) - negative.where(x, -x).apply(Op.EXP).apply(Op.LOG1P)
@@ -98,6 +102,7 @@ abs = _same("abs", _abs, "|x|.")
 sign = _same("sign", _sign, "-1, 0 or 1.")
 square = _same("square", lambda x: x * x, "x * x.")
 relu = _same("relu", _relu, "max(x, 0). Its gradient at 0 is 0.")
+relu6 = _same("relu6", _relu6, "min(max(x, 0), 6). Its gradient at 0 and at 6 is 0.")
 
 floor = _rounding("floor", lambda x: x.apply(Op.FLOOR), "Round down.")
 ceil = _rounding("ceil", _ceil, "Round up.")

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from uop_ir import Op, UOp, Window
 from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Shape
-from uop_tensor.ops.movement import Pairs, Size, padded
-from uop_tensor.ops.rules import as_method, either, fold, real, real_type, replaced, whole, working
+from uop_tensor.ops.movement import Size
+from uop_tensor.ops.padding import Pairs, padded
+from uop_tensor.ops.rules import as_method, either, fold, real, real_type, whole, working
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
@@ -73,25 +74,6 @@ def _avg_pool_method(count: int) -> Callable[..., Tensor]:
 
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool_method, (1, 2, 3))
 avg_pool1d, avg_pool2d, avg_pool3d = map(_avg_pool_method, (1, 2, 3))
-
-
-def adaptive_avg_pool2d(x: Tensor, output_size: Size) -> Tensor:
-    """The means of `output_size` windows that cover the last two axes as evenly as they can."""
-    return apply(_adaptive_pool, (x,), whole(output_size))
-
-
-def _adaptive_pool(x: UOp, output_size: Any) -> UOp:
-    if len(x.shape) < 2 or 0 in x.shape[-2:]:
-        raise ValueError(f"adaptive_avg_pool2d: {x.shape} has no height and width")
-    y, sizes = real(x), per_axis("adaptive_avg_pool2d", "output_size", output_size, 2)
-    for axis, count in enumerate(sizes, len(x.shape) - 2):
-        n, means = x.shape[axis], []
-        for start, stop in ((k * n // count, -(-(k + 1) * n // count)) for k in range(count)):
-            offsets = replaced((0,) * len(x.shape), axis, start)
-            part = y.shrink(offsets, replaced(y.shape, axis, stop - start))
-            means.append(fold(part, Op.ADD, [axis], True).apply(Op.FDIV, stop - start))
-        y = UOp(Op.CAT, tuple(means), axis) if count > 1 else means[0]
-    return y.cast(real_type(x.dtype))
 
 
 def _tidy(k: Size, stride: Size | None, padding: Size, dilation: Size) -> list[Any]:
