@@ -4,6 +4,7 @@ The tests of values, gradients, layouts and opt levels, and the comparison with 
 from this table. Sizes are odd, and the usual row is longer than a vector.
 """
 
+import functools
 import math
 import zlib
 from collections.abc import Callable
@@ -148,6 +149,20 @@ def stamped(x, w, stride, dilation, groups):
     return y.reshape(len(y), -1, *y.shape[3:])
 
 
+def added(x, index, source):
+    x = x.copy()
+    np.add.at(x, (slice(None), index), 2 * source)
+    return x
+
+
+def stretched(x, *sizes):
+    """Linear interpolation of the last axes, between the centres of their elements."""
+    for k, new in enumerate(sizes, x.ndim - len(sizes)):
+        at, old = (np.arange(new) + 0.5) * x.shape[k] / new - 0.5, np.arange(x.shape[k])
+        x = np.apply_along_axis(functools.partial(np.interp, at, old), k, x)
+    return x
+
+
 def smoothed(x, y, w):
     spread = (-np.log(softmax(x)) * w).sum() / x.shape[-1]
     return (0.8 * (surprise(x, y) * w[y]).sum() + 0.2 * spread) / w[y].sum()
@@ -185,6 +200,8 @@ UNARY = dict([
     unary("softplus", lambda x: np.log1p(np.exp(x))),
     unary("elu", lambda x: np.where(x > 0, x, np.expm1(x))),
 ]) | {
+    "relu6": Case(lambda x: (x * 4).relu6(), lambda x: (x * 4).clip(0, 6), [X],
+                  lambda t, x: fn(t).relu6(x * 4)),
     "gelu": Case(lambda x: x.gelu(),
                  lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))), [X],
                  lambda t, x: fn(t).gelu(x, approximate="tanh")),
@@ -199,6 +216,7 @@ UNARY = dict([
 ARITHMETIC = dict([
     binary("add", np.add), binary("sub", np.subtract), binary("mul", np.multiply),
     binary("div", np.divide, ROW, POSITIVE), binary("pow", np.power, POSITIVE),
+    binary("atan2", np.arctan2),
     binary("maximum", np.maximum), binary("minimum", np.minimum),
     binary("floor_divide", np.floor_divide, INTS, COUNTS),
     binary("remainder", np.remainder, X, given(-0.7)),
@@ -227,6 +245,11 @@ ARITHMETIC = dict([
     "remainder by tensor": Case(lambda x, y: x % y, np.remainder, [given([5.3, -5.3]), given(2.0)]),
     "nan_to_num": Case(lambda x: x.nan_to_num(2, neginf=-5), lambda x: np.nan_to_num(
         x, nan=2, posinf=np.finfo("f").max, neginf=-5), [ODDITIES], smooth=False),
+    "lerp": Case(lambda x, y, w: x.lerp(y, w).lerp(y, 0.25),
+                 lambda x, y, w: y + (x - y) * (1 - w) * 0.75, [X, ROW, UNIT]),
+    "isclose": Case(lambda x: x.isclose(x.flip(0), 2.0, equal_nan=True) ^ x.isclose(x + 1e-6),
+                    lambda x: np.isclose(x, x[::-1], 2, equal_nan=True) ^ np.isclose(x, x + 1e-6),
+                    [ODDITIES]),
     "clamp": Case(lambda x, y: x.clamp(max=y), np.minimum, [X, ROW]),
     "where": Case(lambda c, x, y: c.where(x, y), np.where, [FLAGS, X, ROW],
                   lambda t, *a: t.where(*a)),
@@ -245,6 +268,19 @@ MOVEMENT = {
                  lambda x, y: x + y[0], [X, real(57)]),
     "diagonal": Case(lambda x: x.diagonal(-1, 2, 0), lambda x: x.diagonal(-1, 2, 0), [CUBE]),
     "diagonal past the edge": Case(lambda x: x.diagonal(30), lambda x: x.diagonal(30), [X]),
+    "diag": Case(lambda x: x.diag(2).diag(-1), lambda x: np.diag(np.diag(x, 2), -1), [X]),
+    "meshgrid": Case(lambda *a: Tensor.stack(Tensor.meshgrid(*a, indexing="xy")),
+                     lambda *a: np.stack(np.meshgrid(*a)), [real(2), real(3), real(5)],
+                     lambda t, *a: t.stack(t.meshgrid(*a, indexing="xy"))),
+    "pad reflect": Case(lambda x: x.pad((2, 6, 1, -1), "reflect"),
+                        lambda x: np.pad(x, ((0, 0), (1, 0), (2, 6)), "reflect")[:, :-1], [CUBE],
+                        lambda t, x: fn(t).pad(x, (2, 6, 1, -1), "reflect")),
+    "pad replicate": Case(lambda x: x.pad((None, (0, 7), (2, 1)), mode="replicate"),
+                          lambda x: np.pad(x, ((0, 0), (0, 7), (2, 1)), "edge"), [CUBE],
+                          lambda t, x: fn(t).pad(x, (2, 1, 0, 7), "replicate")),
+    "pad circular": Case(lambda x: x.pad((7, 2), "circular"),
+                         lambda x: np.pad(x, ((0, 0), (0, 0), (7, 2)), "wrap"), [CUBE],
+                         lambda t, x: fn(t).pad(x, (7, 2), "circular")),
     "reshape": Case(lambda x: x.reshape(7, -1), lambda x: x.reshape(7, 15), [CUBE]),
     "view": Case(lambda x: x.contiguous().view(-1).clone(), np.ravel, [CUBE]),
     "flatten": Case(lambda x: x.flatten(0, 1), lambda x: x.reshape(15, 7), [CUBE]),
@@ -310,6 +346,14 @@ INDEXING = {
                         lambda t, x, i, s: x.scatter_add(1, i, s[:2, :11])),
     "scatter": Case(lambda x, i, j, s: x.scatter(1, i.argsort(1)[:, :7], s).scatter(0, j, 9.0),
                     overwritten, [X, real(3, 19), whole(2, 5, low=0, high=3), real(3, 7)]),
+    "index_add": Case(lambda x, i, s: x.index_add(1, i, s, alpha=2), added,
+                      [real(3, 5), COUNTS, X]),
+    "searchsorted": Case(lambda x, y: x.cumsum(0).searchsorted(y * 6, right=True),
+                         lambda x, y: x.cumsum().searchsorted(y * 6, "right"), [COUNTS, INTS],
+                         lambda t, x, y: t.searchsorted(x.cumsum(0), y * 6, right=True)),
+    "searchsorted rows": Case(lambda x, y: x.sort().values.searchsorted(y),
+                              lambda x, y: (x[:, None] < y[..., None]).sum(2), [INTS, whole(3, 7)],
+                              lambda t, x, y: t.searchsorted(x.sort().values, y)),
     "index_select": Case(lambda x, i: x.index_select(1, i), lambda x, i: x[:, i], [CUBE, COUNTS]),
     "embedding": Case(lambda w, i: w.embedding(i), lambda w, i: w[i],
                       [X, whole(2, 5, low=0, high=3)], lambda t, w, i: fn(t).embedding(i, w)),
@@ -327,6 +371,9 @@ INDEXING = {
 REDUCTIONS = {
     "var unbiased": Case(lambda x: x.var(1, unbiased=True) + x.std(unbiased=True),
                          lambda x: x.var(1, ddof=1) + x.std(ddof=1), [X]),
+    "var_mean": Case(lambda x: Tensor.stack(x.var_mean(0)),
+                     lambda x: np.stack([x.var(0), x.mean(0)]), [X],
+                     lambda t, x: t.stack(t.var_mean(x, 0, correction=0))),
     "top one": Case(lambda x: x.topk(1, 1).values, lambda x: x.max(1, keepdims=True), [CUBE]),
     "normalize": Case(lambda x: x.normalize(), lambda x: x / np.linalg.norm(x, 2, 1, True), [CUBE],
                       lambda t, x: fn(t).normalize(x)),
@@ -430,6 +477,18 @@ WINDOWS = {
     "adaptive_avg_pool2d": Case(lambda x: x.adaptive_avg_pool2d((2, 3)),
                                 lambda x: pool(x, np.mean, (4, 3), (3, 3)), [IMAGE],
                                 lambda t, x: fn(t).adaptive_avg_pool2d(x, (2, 3))),
+    "adaptive_avg_pool1d": Case(lambda x: x.adaptive_avg_pool1d(2),
+                                lambda x: np.stack([x[..., :4].mean(2), x[..., 3:].mean(2)], 2),
+                                [CUBE], lambda t, x: fn(t).adaptive_avg_pool1d(x, 2)),
+    "adaptive_avg_pool3d": Case(lambda x: x.adaptive_avg_pool3d(1),
+                                lambda x: x.mean((1, 2, 3), keepdims=True), [IMAGE],
+                                lambda t, x: fn(t).adaptive_avg_pool3d(x, 1)),
+    "interpolate": Case(lambda x: x.interpolate((14, 4)),
+                        lambda x: x.repeat(2, 2)[..., [0, 2, 4, 6]], [IMAGE],
+                        lambda t, x: fn(t).interpolate(x, (14, 4))),
+    "interpolate bilinear": Case(lambda x: x.interpolate((11, 4), mode="bilinear"),
+                                 lambda x: stretched(x, 11, 4), [real(1, 2, 5, 9)],
+                                 lambda t, x: fn(t).interpolate(x, (11, 4), mode="bilinear")),
     "max_pool2d": Case(lambda x: x.max_pool2d(), lambda x: pool(x, np.max, (2, 2), (2, 2)), [IMAGE],
                        lambda t, x: fn(t).max_pool2d(x, 2)),
     "max_pool2d overlap": Case(lambda x: x.max_pool2d(3, 2, 1),
@@ -501,6 +560,17 @@ LAYERS = {
         lambda x, y: x.smooth_l1_loss(y, beta=0.7),
         lambda x, y: np.where(abs(x - y) < 0.7, (x - y) ** 2 / 1.4, abs(x - y) - 0.35).mean(),
         [X, UNIT], lambda t, x, y: fn(t).smooth_l1_loss(x, y, beta=0.7)),
+    "huber_loss": Case(
+        lambda x, y: x.huber_loss(y, delta=0.7),
+        lambda x, y: np.where(abs(x - y) < 0.7, (x - y) ** 2 / 2, 0.7 * (abs(x - y) - 0.35)).mean(),
+        [X, UNIT], lambda t, x, y: fn(t).huber_loss(x, y, delta=0.7)),
+    "kl_div": Case(lambda x, p: x.kl_div(p, reduction="batchmean"),
+                   lambda x, p: (p * (np.log(p) - x)).sum() / 3, [X, POSITIVE],
+                   lambda t, *a: fn(t).kl_div(*a, reduction="batchmean")),
+    "kl_div of logarithms": Case(
+        lambda x, y: x.kl_div(y, reduction="none", log_target=True),
+        lambda x, y: np.exp(y) * (y - x), [X, X],
+        lambda t, *a: fn(t).kl_div(*a, reduction="none", log_target=True)),
     "dropout off": Case(lambda x: x.dropout(0.5), lambda x: x, [X],
                         lambda t, x: fn(t).dropout(x, 0.5, training=False)),
     "multinomial sure": Case(lambda p: p.multinomial(1), lambda p: p.argmax(1)[:, None],

@@ -72,6 +72,7 @@ def test_functions_at_special_values(torch):
 def test_operators_at_special_values(torch):
     a, b = (x.copy() for x in np.meshgrid(SPECIAL, SPECIAL))
     chosen = [*OPERATORS[:-2], lambda x, y: x.maximum(y), lambda x, y: x.minimum(y)]
+    chosen += [lambda x, y: x.atan2(y)]
     ours = [f(Tensor(a), Tensor(b)).double() for f in chosen]
     Tensor.realize_all(*ours)
     for f, got in zip(chosen, ours, strict=True):
@@ -118,6 +119,7 @@ def test_gradients_at_kinks(torch):
     functions = [
         *(lambda x: x.relu(), lambda x: x.abs(), lambda x: x.clip(0, 1), lambda x: x**2),
         *(lambda x: x.maximum(x * 0), lambda x: x.amax(0), lambda x: (x * 0).norm()),
+        *(lambda x: (x * 6).relu6(), lambda x: (x * 0).atan2(x * 0 - 1), lambda x: x.lerp(-x, 1)),
         *(lambda x: (x * 0).std(correction=0), lambda x: x.prod(), lambda x: x.cumprod(0)),
     ]
     data = [0.0, 1.0, 1.0, -2.0]
@@ -129,6 +131,36 @@ def test_gradients_at_kinks(torch):
         y = torch.tensor(data, requires_grad=True)
         f(y).sum().backward()
         np.testing.assert_array_equal(x.grad.numpy(), y.grad.numpy(), err_msg=str(k))
+
+
+RESIZES = [
+    ((5,), {"scale_factor": 2.3}),
+    ((14, 6), {"size": (46, 4)}),
+    ((3, 4, 5), {"size": (7, 8, 2), "mode": "nearest-exact"}),
+    ((7, 5), {"size": (3, 8), "mode": "area"}),
+    ((7,), {"scale_factor": 0.6, "mode": "linear"}),
+    ((7,), {"scale_factor": 1.7, "mode": "linear", "recompute_scale_factor": True}),
+    ((5, 4), {"size": (1, 9), "mode": "bilinear", "align_corners": True}),
+    ((2, 1, 3), {"scale_factor": 2, "mode": "trilinear"}),
+    ((5, 7), {"scale_factor": (1.1, 0.5), "mode": "bicubic"}),
+    ((5, 7), {"size": (9, 3), "mode": "bicubic", "align_corners": True}),
+    ((11, 4), {"size": (3, 7), "mode": "bilinear", "antialias": True}),
+    ((11, 4), {"scale_factor": (0.4, 1.6), "mode": "bicubic", "antialias": True}),
+]
+
+
+def test_every_mode_of_interpolate(torch):
+    pairs = []
+    for shape, options in RESIZES:
+        data = np.random.default_rng(0).standard_normal((1, 2, *shape), np.float32)
+        x, their_x = Tensor(data, requires_grad=True), torch.tensor(data, requires_grad=True)
+        y, their_y = x.interpolate(**options), torch.nn.functional.interpolate(their_x, **options)
+        (y * weights_for(y.shape)).sum().backward()
+        their_y.backward(torch.tensor(weights_for(y.shape)))
+        pairs += [(y.double(), their_y, options), (x.grad.double(), their_x.grad, options)]
+    Tensor.realize_all(*(got for got, *_ in pairs))
+    for got, want, options in pairs:
+        agree(got, want, atol=1e-5, label=str(options))
 
 
 def test_dlpack_both_ways(torch):

@@ -152,3 +152,75 @@ def test_binary_losses_when_sure():
     together({losses[0]: 100, losses[1]: 200, x.grad: [0, 0, -1], p.grad.isfinite(): [True] * 3})
     with raises(ValueError):
         x.binary_cross_entropy(target).item()
+
+
+@pytest.mark.parametrize("dtype", [dtypes.i32, dtypes.i64, dtypes.f64])
+def test_linspace_hits_whole_numbers(dtype):
+    together({Tensor.linspace(a, b, abs(b - a) + 1, dtype=dtype): np.arange(a, b + s, s)
+              for a, b, s in [(0, 49, 1), (999, 0, -1), (-70, 28, 1)]})  # fmt: skip
+
+
+def test_integer_linspace_rounds_toward_zero_and_keeps_every_bit():
+    big = 2**60 + 1
+    expected = {
+        (-5, 5, 4): [-5, -1, 1, 5],
+        (big, big + 4, 3): [big, big + 2, big + 4],
+        (0.5, 3.5, 3): [0, 2, 3],
+        (7, 9, 1): [7],
+    }
+    together({Tensor.linspace(*args, dtype=dtypes.i64): line for args, line in expected.items()})
+
+
+FILLS = {
+    "pad": lambda x, v: x.pad(((1, 0),), value=v),
+    "masked_fill": lambda x, v: x.masked_fill(x > 0, v),
+    "scatter": lambda x, v: x.scatter(0, Tensor([0]), v),
+    "full_like": lambda x, v: x.full_like(v),
+    "linspace": lambda x, v: Tensor.linspace(v, 0, 2, dtype=x.dtype),
+}
+
+
+@pytest.mark.parametrize("fill", FILLS.values(), ids=FILLS)
+def test_a_value_that_the_dtype_cannot_hold(fill):
+    for value in (256, -1, np.int64(300), inf, nan):
+        with raises(OverflowError):
+            fill(Tensor([1, 2], dtypes.u8), value)
+    with pytest.warns(UserWarning, match="becomes infinite"):
+        fill(Tensor([1, 2], dtypes.f16), -1e9)
+    assert fill(Tensor([1, 2], dtypes.u8), 255).tolist()[0] == 255
+
+
+def test_where_widens_for_an_integer_and_arange_refuses_to_wrap():
+    same(Tensor([False]).where(Tensor([1], dtypes.u8), 256), [256])
+    with pytest.warns(UserWarning, match="becomes infinite"):
+        Tensor([False]).where(Tensor([1], dtypes.f16), 1e6)
+    with raises(OverflowError):
+        Tensor.arange(257, dtype=dtypes.u8)
+
+
+def test_a_constant_row_has_no_spread():
+    values = np.linspace(500.1, 2500.1, 32, dtype=np.float32)
+    rows, zeros = Tensor(np.repeat(values[:, None], 771, 1)), np.zeros(32)
+    variance, mean = rows.T.var_mean(0)
+    together({rows.layer_norm(): np.zeros(rows.shape), rows.std(1): zeros})
+    together({variance: zeros, mean: values})
+
+
+def test_layer_norm_with_an_outlier_in_the_first_place():
+    x = np.random.default_rng(0).standard_normal((4, 768), np.float32)
+    x[:, 0], x[1] = 1e4, x[1] + 1e4
+    wide = x.astype(np.float64)
+    want = (wide - wide.mean(1)[:, None]) / np.sqrt(wide.var(1)[:, None] + 1e-5)
+    close(Tensor(x).layer_norm(), want, atol=1e-5)
+
+
+def test_atan2_is_accurate_all_round():
+    angles = np.linspace(-3.14, 3.14, 1001)
+    y, x = np.sin(angles), np.cos(angles)
+    close(Tensor(y, dtypes.f64).atan2(Tensor(x, dtypes.f64)), np.arctan2(y, x), rtol=1e-15)
+
+
+def test_allclose():
+    x = Tensor([1.0, inf, nan])
+    assert x.allclose(x + 1e-6, equal_nan=True) is True
+    assert not x.allclose(x) and not Tensor([1], dtypes.u8).allclose(2, atol=0.5)

@@ -104,7 +104,7 @@ def test_gradient_of_gradient(name, step=2e-5):
 NOT_OPS = {
     *("shape", "dtype", "ndim", "numel", "size", "uop", "numpy", "item", "tolist", "from_dlpack"),
     *("realize", "realize_all", "assign", "backward", "grad", "is_leaf", "data", "dim"),
-    *("requires_grad", "requires_grad_", "manual_seed"),
+    *("requires_grad", "requires_grad_", "manual_seed", "allclose"),
     *("randn", "uniform", "rand", "randint", "kaiming", "rand_like", "randn_like"),
 }
 

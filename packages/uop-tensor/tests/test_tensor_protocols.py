@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import types
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from tensor_checks import (
     together,
 )
 
-from uop_tensor import GradientError, Tensor, dtypes, no_grad
+from uop_tensor import GradientError, Tensor, dtypes, jit, no_grad
 
 
 def test_truth_of_many_elements():
@@ -76,6 +77,17 @@ def test_nothing_outside_shares_a_tensors_memory():
         if array.flags.writeable:
             array[:] = 7
     assert (x.numpy() == 1).all()
+
+
+def test_print_and_notebooks_show_values():
+    x = param([[1.5, 2.0], [3.0, 4.0]])
+    assert str(x) == "Tensor([[1.5, 2. ],\n        [3. , 4. ]], dtype=f32, requires_grad=True)"
+    assert str(Tensor(2.5, dtypes.bf16)) == "Tensor(2.5, dtype=bf16)"
+    assert str(Tensor(np.arange(5000))).endswith("4999], shape=(5000,), dtype=i64)")
+    shown = []
+    x._repr_pretty_(types.SimpleNamespace(text=shown.append), False)
+    jit(lambda y: shown.append(str(y)))(x)
+    assert shown == [str(x), "<Tensor (2, 2) f32>"]
 
 
 def test_elements_cannot_be_set():

@@ -6,12 +6,17 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from uop_ir import dtypes
 from uop_tensor.ops.arithmetic import Operand, pair
-from uop_tensor.ops.create import arange, largest
+from uop_tensor.ops.create import arange
 from uop_tensor.ops.rules import axis_of, either, replaced
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
+
+_BF16_MAX = (2 - 2.0**-7) * 2.0**127
 
 
 def type_as(x: Tensor, other: Tensor) -> Tensor:
@@ -102,7 +107,7 @@ def nan_to_num(
     """`x` with a number for each NaN and infinity; by default 0, and the dtype's limits."""
     if not x.dtype.is_float:
         return x.clone()
-    most = largest(x.dtype)
+    most = _BF16_MAX if x.dtype is dtypes.bf16 else float(np.finfo(x.dtype.numpy).max)
     y = x.masked_fill(x.isnan(), nan)
     y = y.masked_fill(x.eq(math.inf), most if posinf is None else posinf)
     return y.masked_fill(x.eq(-math.inf), -most if neginf is None else neginf)

@@ -29,7 +29,6 @@ LARGEST_STORED = 1 << 26
 SMALLEST_BATCH = 4096  # elements; less than this is more likely a constant inside a model
 
 _F32 = np.dtype(np.float32)
-_BF16_MAX = (2 - 2.0**-7) * 2.0**127
 
 
 def value_from(data: Any, dtype: DType | None = None) -> Value:
@@ -79,19 +78,13 @@ def _fits(array: NDArray[Any], dtype: DType) -> bool:
     return bool(dtype.limits[0] - 1 < least and most < dtype.limits[1] + 1)
 
 
-def largest(dtype: DType) -> float:
-    """The greatest finite number of a float type."""
-    return _BF16_MAX if dtype is dtypes.bf16 else float(np.finfo(dtype.numpy).max)
-
-
 def check_fits(value: Any, dtype: DType) -> None:
     """Refuse a number that an integer type cannot hold, and warn of one that becomes infinite."""
     value = value.item() if isinstance(value, np.generic) else value
     if dtype.is_int and not dtype.limits[0] - 1 < value < dtype.limits[1] + 1:
         raise OverflowError(f"{value} does not fit in {dtype}; cast the tensor to a wider type")
-    if dtype.is_float and largest(dtype) < abs(value) < math.inf:
-        if math.isinf(dtype.convert(value)):
-            warn(f"{value} does not fit in {dtype}, and becomes infinite; write inf if you mean it")
+    if dtype.is_float and 2**15 < abs(value) < math.inf and math.isinf(dtype.convert(value)):
+        warn(f"{value} does not fit in {dtype}, and becomes infinite; write inf if you mean it")
 
 
 def adopt(array: NDArray[Any], requires_grad: bool = False) -> Tensor:

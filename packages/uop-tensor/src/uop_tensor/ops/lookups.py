@@ -142,7 +142,7 @@ def _scatter(x: UOp, index: UOp, src: UOp, axis: int) -> UOp:
 def overwritten(x: UOp, places: UOp, values: UOp, distinct: bool) -> UOp:
     """`x`, with `values` at the row-major `places`. The values are added, onto nothing.
 
-    Unless the places are `distinct`, sorting shows which write is the last, and that alone is added.
+    Unless the places are `distinct`, a sort finds the last write to each, and that alone is added.
     """
     flat, values = _addable("scatter", x.reshape((x.size,)), values)
     if not distinct:

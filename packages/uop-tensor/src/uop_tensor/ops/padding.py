@@ -33,6 +33,11 @@ def pad(
     amounts = _amounts(x, pads)
     if mode not in _MODES:
         raise ValueError(f"pad: mode is one of {_MODES}, not {mode!r}; pass a value by keyword")
+    if mode == "constant" and x.ndim > 1 and len(pads) == 2 and isinstance(pads[0], int):
+        raise ValueError(
+            f"pad: NumPy puts {pads} on every axis, and PyTorch on the last; "
+            f"give a pair, or None, for each axis of {x.shape}"
+        )
     if mode != "constant":
         if value:
             raise ValueError(f"pad: the mode {mode!r} takes no value")
