@@ -116,10 +116,15 @@ def test_values_in_every_dtype(torch):
 
 
 def test_gradients_at_kinks(torch):
+    relu6 = torch.nn.functional.relu6
     functions = [
         *(lambda x: x.relu(), lambda x: x.abs(), lambda x: x.clip(0, 1), lambda x: x**2),
         *(lambda x: x.maximum(x * 0), lambda x: x.amax(0), lambda x: (x * 0).norm()),
-        *(lambda x: (x * 6).relu6(), lambda x: (x * 0).atan2(x * 0 - 1), lambda x: x.lerp(-x, 1)),
+        *(
+            lambda x: (x * 6).relu6() if isinstance(x, Tensor) else relu6(x * 6),
+            lambda x: (x * 0).atan2(x * 0 - 1),
+            lambda x: x.lerp(-x, 1),
+        ),
         *(lambda x: (x * 0).std(correction=0), lambda x: x.prod(), lambda x: x.cumprod(0)),
     ]
     data = [0.0, 1.0, 1.0, -2.0]
