@@ -1,6 +1,7 @@
 """Finding a compiler, and the disk cache under every fault that we can cause."""
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import shlex
@@ -14,9 +15,10 @@ from pathlib import Path
 
 import pytest
 
-from uop_ir import SettingError, UopError
+from uop_ir import DiskCache, SettingError, UopError
 from uop_render_c import cache_command
-from uop_render_c.runtime import cache, compiler
+from uop_render_c.abi import CUT
+from uop_render_c.runtime import build, cache, compiler
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="cc is not installed")
 
@@ -34,7 +36,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("UOP_CACHE", str(tmp_path / "mon café's cache"))
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.delenv("UOP_CACHE_MB", raising=False)
-    return cache.location()
+    return DiskCache.current().folder
 
 
 @pytest.fixture
@@ -53,9 +55,13 @@ def wrap(tmp_path, monkeypatch):
     return wrap
 
 
+def entries():
+    return DiskCache.current().entries()
+
+
 def answer(n, padding=1):
     """Build, load, call and unload a function that returns n."""
-    library = cache.library([f"char pad[{padding}] = {{1}}; int answer(void) {{ return {n}; }}"])
+    library = cache.library(f"char pad[{padding}] = {{1}}; int answer(void) {{ return {n}; }}")
     result = library.answer()
     sys.modules["_ctypes"].dlclose(library._handle)
     return result
@@ -68,7 +74,7 @@ def python(script, **options):
 def test_a_warm_process_starts_no_compiler(wrap, folder):
     starts = wrap()
     assert python(RUN_A_PLAN).wait() == 0
-    assert starts() == len(cache.entries(folder)) == 2  # the plan, and the pool
+    assert starts() == len(entries()) == 2  # the plan, and the pool
     assert python(RUN_A_PLAN).wait() == 0
     assert starts() == 2
 
@@ -86,12 +92,11 @@ def test_the_key_holds_the_source_compiler_flags_and_processor(wrap, monkeypatch
     assert (answer(1), starts()) == (1, 5)
 
 
-def test_a_big_source_is_compiled_in_parallel_pieces(wrap, monkeypatch):
+def test_a_big_source_is_compiled_in_parallel_pieces(wrap):
     starts = wrap()
-    monkeypatch.setattr(compiler.cpu, "cores", lambda: 3)
-    padding = " " * compiler.LEAST_BYTES_PER_JOB
+    padding = " " * (build.BATCH_BYTES // 2)
     pieces = [f"int f{k}(void) {{ return BASE + {k}; }}{padding}" for k in range(5)]
-    library = cache.library(["#define BASE 10", *pieces])
+    library = cache.library(CUT.join(["#define BASE 10", *pieces]))
     assert [library[f"f{k}"]() for k in range(5)] == [10, 11, 12, 13, 14]
     assert starts() == 3 + 1
 
@@ -100,32 +105,56 @@ def test_a_big_source_is_compiled_in_parallel_pieces(wrap, monkeypatch):
 def test_sixteen_processes_start_on_one_empty_cache(folder):
     processes = [python(RUN_A_PLAN) for _ in range(16)]
     assert [process.wait() for process in processes] == [0] * 16
-    assert len(list(folder.iterdir())) == 2
+    assert len(entries()) == 2
+    assert not list(folder.glob("work/*"))
 
 
 def test_a_process_killed_while_compiling_leaves_no_entry(wrap, folder, tmp_path):
     stall = tmp_path / "stall"
     stall.touch()
-    wrap(f"if [ -e {shlex.quote(str(stall))} ]; then echo half > out.so; sleep 60; fi")
+    wrap(f"if [ -e {shlex.quote(str(stall))} ]; then echo half > out.so; sleep 3; fi")
     process = python(RUN_A_PLAN, start_new_session=True)
-    while not list(folder.glob("build-*/out.so")) and process.poll() is None:
+    while not list(folder.glob("work/*/out.so")) and process.poll() is None:
         time.sleep(0.01)
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
     stall.unlink()
-    assert not cache.entries(folder)
-    for litter in folder.iterdir():
+    assert not entries()
+    for litter in folder.glob("work/*"):
         os.utime(litter, (0, 0))
     assert python(RUN_A_PLAN).wait() == 0
-    assert not list(folder.glob("build-*"))
+    assert not list(folder.glob("work/*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_an_interrupted_compile_stops_the_compilers_children(wrap, tmp_path):
+    note = tmp_path / "pid"
+    wrap(f"sleep 20 &\necho $! > {shlex.quote(str(note))}\nsleep 0.3\nkill -INT $PPID\nwait")
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            answer(1)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+    def is_running():
+        with contextlib.suppress(OSError):
+            status = Path("/proc", note.read_text().strip(), "stat").read_text()
+            return status.rpartition(")")[2].split()[0] != "Z"
+
+    deadline = time.monotonic() + 5
+    while is_running() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not is_running()
+    assert not list(DiskCache.current().folder.glob("work/*"))
 
 
 @pytest.mark.parametrize("damage", ["truncated", "empty", "flipped", "foreign"])
 def test_a_damaged_library_is_rebuilt(folder, damage):
     answer(2)
-    ((other, _),) = cache.entries(folder)
+    ((other, _),) = entries()
     answer(1)
-    (path,) = set(folder.iterdir()) - {other}
+    (path,) = set(folder.glob("*.so")) - {other}
     good = path.read_bytes()
     flipped = good[:4100] + bytes([good[4100] ^ 1]) + good[4101:]
     bad = {
@@ -142,7 +171,7 @@ def test_a_damaged_library_is_rebuilt(folder, damage):
 def test_a_full_disk_under_the_cache_falls_back_on_a_temporary_folder(wrap, folder):
     starts = wrap('case "$(pwd -P)" in *compiled-*) ulimit -f 1;; esac')  # writes there fail
     assert (answer(1), starts()) == (1, 2)
-    assert not list(folder.iterdir())
+    assert not list(folder.glob("work/*"))
 
 
 def test_with_every_disk_full_the_error_is_ours():
@@ -150,7 +179,7 @@ def test_with_every_disk_full_the_error_is_ours():
 import resource, uop_ir, uop_render_c.runtime.cache
 resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
 try:
-    uop_render_c.runtime.cache.library(["int x;"])
+    uop_render_c.runtime.cache.library("int x;")
 except uop_ir.UopError as error:
     print(error)
 """
@@ -162,7 +191,7 @@ def test_a_home_that_cannot_be_made_is_not_needed(monkeypatch, tmp_path):
     monkeypatch.delenv("UOP_CACHE")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path / "file" / "home"))
-    assert cache.location().is_relative_to(tmp_path)
+    assert DiskCache.current().folder.is_relative_to(tmp_path)
     assert answer(1) == 1
 
 
@@ -175,10 +204,11 @@ def test_a_read_only_cache_is_read_and_not_written(monkeypatch):
         with tempfile.TemporaryDirectory() as root:
             monkeypatch.setenv("UOP_CACHE", root)
             answer(1)
-            (folder := cache.location()).chmod(0o500)
+            (folder := DiskCache.current().folder).chmod(0o500)
+            (folder / "work").chmod(0o500)
             assert not os.access(folder, os.W_OK)
-            assert (answer(2), len(list(folder.iterdir()))) == (2, 1)
-            monkeypatch.delattr(compiler.Compiler, "build")
+            assert (answer(2), len(entries())) == (2, 1)
+            monkeypatch.delattr(compiler.Jobs, "start")
             assert answer(1) == 1
 
     answer(0)  # imports all that is needed, as that user may not be able to read this Python
@@ -196,8 +226,8 @@ def test_the_cache_is_private(wrap, folder, monkeypatch):
     assert (answer(1), starts(), folder.stat().st_mode & 0o777) == (1, 2, 0o700)
 
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    folder.rename(cache.location())  # our name, another's folder
-    assert (answer(1), answer(2), starts(), len(cache.entries(cache.location()))) == (1, 2, 4, 1)
+    folder.rename(DiskCache.current().folder)  # our name, another's folder
+    assert (answer(1), answer(2), starts(), len(entries())) == (1, 2, 4, 1)
 
 
 def test_the_least_recently_used_go_when_the_cache_is_full(wrap, folder, monkeypatch):
@@ -206,7 +236,7 @@ def test_the_least_recently_used_go_when_the_cache_is_full(wrap, folder, monkeyp
     for n in (1, 2, 1, 3, 1):
         assert answer(n, padding=400_000) == n
         time.sleep(0.02)  # file times are coarse
-    assert (starts(), len(cache.entries(folder))) == (3, 2)
+    assert (starts(), len(entries())) == (3, 2)
     monkeypatch.setenv("UOP_CACHE_MB", "lots")
     with pytest.raises(SettingError, match="UOP_CACHE_MB=lots"):
         answer(1)
@@ -223,7 +253,7 @@ def test_the_cache_command(folder, capsys):
     (folder.parent / "data").touch()
     assert f"{folder}\nlibraries: 1" in command("info")
     assert "removed 1" in command("clear")
-    assert not cache.entries(folder)
+    assert not entries()
     assert (folder.parent / "data").exists()
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from uop_ir.course.explainer import explain
     from uop_ir.driver.compiled import Compiled, KernelTime
+    from uop_ir.driver.disk_cache import DiskCache
     from uop_ir.driver.pipeline import compile as compile
     from uop_ir.driver.pipeline import make_plan
     from uop_ir.driver.stopwatch import fastest
@@ -65,6 +66,7 @@ __all__ = [
     "Compiled",
     "Context",
     "DType",
+    "DiskCache",
     "Exporter",
     "FailedAssertError",
     "FaultError",
@@ -134,6 +136,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "course.explainer": "explain",
     "driver.compiled": "Compiled KernelTime",
+    "driver.disk_cache": "DiskCache",
     "driver.pipeline": "compile make_plan",
     "driver.stopwatch": "fastest",
     "dtype": "DType Scalar dtypes",

@@ -8,6 +8,7 @@ type-checked when it is built, so an ill-typed graph cannot exist.
 from __future__ import annotations
 
 import math
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from threading import get_ident
@@ -19,6 +20,9 @@ from uop_ir.dtype import DType, Scalar, dtypes
 from uop_ir.interval import interval_of
 from uop_ir.ops import STATES_DTYPE, STATES_SHAPE, Array, Axis, AxisKind, Op, Reduce
 from uop_ir.typecheck import Shape, infer
+
+# No stage's code is loaded before this module, so a file that is older has not changed under us.
+IMPORTED_AT = time.time()
 
 
 class _Entry(weakref.ref["UOp"]):

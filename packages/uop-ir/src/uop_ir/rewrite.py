@@ -138,6 +138,10 @@ def record_rewrites(*, private: bool = False) -> Iterator[list[Firing]]:
             report(firings)
 
 
+def is_recording() -> bool:
+    return _log.firings is not None
+
+
 def report(firings: Iterable[Firing]) -> None:
     if _log.firings is not None:
         _log.firings += firings

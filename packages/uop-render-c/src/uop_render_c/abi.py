@@ -16,6 +16,28 @@ EXTRA_OPS = ELEMENTWISE_OPS - CORE_ALU_OPS
 
 # What follows this line needs only what precedes the first one, so it can be compiled apart.
 CUT = "\n/* ---- uop: cut ---- */\n"
+# A piece that ends so gains nothing from most of a compiler's passes: see `codegen/effort.py`.
+SCHEDULED = "/* uop: scheduled */\n"
+
+
+class Part(NamedTuple):
+    """C that compiles by itself, after the paragraphs that it `needs`.
+
+    One that `is_reusable` defines only weak symbols, which are named after all that they depend on.
+    One that `calls_libraries` needs more than `memcpy` and the like, which every process has.
+    """
+
+    needs: tuple[str, ...]
+    text: str
+    is_scheduled: bool = False
+    is_reusable: bool = False
+    calls_libraries: bool = True
+
+
+def parts_of(source: str) -> list[Part]:
+    """The parts of any renderer's source."""
+    head, *pieces = source.split(CUT)
+    return [Part((head,), piece, piece.endswith(SCHEDULED)) for piece in pieces or [""]]
 
 
 def fixed_source(name: str) -> str:

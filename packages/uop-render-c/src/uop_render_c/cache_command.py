@@ -1,4 +1,4 @@
-"""Show or empty the cache of compiled kernels.
+"""Show or empty the cache of compiled plans and kernels.
 
 Downloaded data is kept apart, and `clear` leaves it alone.
 
@@ -10,9 +10,9 @@ examples:
 from __future__ import annotations
 
 import argparse
+from collections import Counter
 
-from uop_ir import UopError
-from uop_render_c.runtime import cache
+from uop_ir import DiskCache, UopError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,15 +20,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    folder = cache.location()
-    sizes = [status.st_size for _, status in cache.entries(folder)]
+    cache = DiskCache.current()
+    entries = cache.entries()
+    counts = Counter(path.suffix for path, _ in entries)
+    size = f"{sum(status.st_size for _, status in entries) / 2**20:.1f} MB"
     if args.action == "info":
-        print(f"folder:    {folder}")
-        print(f"libraries: {len(sizes)}")
-        print(f"size:      {sum(sizes) / 2**20:.1f} MB of {cache.size_limit() >> 20} MB")
+        print(f"folder:    {cache.folder}")
+        print(f"libraries: {counts['.so']}")
+        print(f"plans:     {counts['.plan']}")
+        print(f"kernels:   {counts['.part']}")
+        print(f"size:      {size} of {cache.limit >> 20} MB")
         return 0
-    cache.clear(folder)
-    if left := cache.entries(folder):
-        raise UopError(f"{len(left)} libraries in {folder} could not be removed; is it read-only?")
-    print(f"removed {len(sizes)} libraries ({sum(sizes) / 2**20:.1f} MB) from {folder}")
+    cache.clear()
+    if left := cache.entries():
+        raise UopError(
+            f"{len(left)} files in {cache.folder} could not be removed; is it read-only?"
+        )
+    removed = f"{counts['.so']} libraries, {counts['.plan']} plans and {counts['.part']} kernels"
+    print(f"removed {removed} ({size}) from {cache.folder}")
     return 0

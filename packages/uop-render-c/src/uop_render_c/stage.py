@@ -1,12 +1,15 @@
-"""The renderer stage: what it offers the kernelizer, and the two ways in which it writes a plan."""
+"""The renderer stage: what it offers the kernelizer, and the ways in which it writes a plan."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 
 from uop_ir import Context, Exporter, Op, Plan, Target
 from uop_render_c import cpu
 from uop_render_c.abi import EXTRA_OPS
+from uop_render_c.runtime.cache import build_ahead
+from uop_render_c.runtime.program import preparing_launcher
 
 
 class _Renderer:
@@ -32,9 +35,19 @@ class _Renderer:
         return export
 
     def __call__(self, plan: Plan, context: Context, /) -> str:
-        from uop_render_c.codegen.source import source_of
+        from uop_render_c.codegen.draft import Draft
+        from uop_render_c.codegen.source import portable_source
 
-        return source_of(plan, context)
+        return portable_source(plan, context) if context.portable else Draft(plan, context).source()
+
+    def for_our_runtime(self, plan: Plan, context: Context, tell: Callable[[str], object]) -> str:
+        """The same source, compiled while it is written, so that `load` finds it in the cache."""
+        from uop_render_c.codegen.draft import Draft
+
+        draft = Draft(plan, context, tell)
+        with preparing_launcher():
+            build_ahead(draft.parts(), draft.source)
+        return draft.source()
 
 
 render = _Renderer()

@@ -45,6 +45,28 @@ class KernelTime(NamedTuple):
         return f"{self.kernel.name:<24} {figures}  {self.kernel.note.ops}".rstrip()
 
 
+class PlanOnDemand(NamedTuple):
+    """A plan from the disk cache: its outline, and how to make the whole of it again."""
+
+    outline: Plan
+    make: Callable[[], Plan]
+
+
+class _PlanField:
+    """The field `Compiled.plan`. It may be given a `PlanOnDemand`, and always reads as a `Plan`."""
+
+    def __set__(self, compiled: Compiled, plan: Plan | PlanOnDemand) -> None:
+        vars(compiled)["plan"] = plan
+
+    def __get__(self, compiled: Compiled | None, owner: type) -> Plan:
+        if compiled is None:
+            raise AttributeError("plan")  # which tells `dataclass` that the field has no default
+        plan: Plan | PlanOnDemand = vars(compiled)["plan"]
+        if isinstance(plan, PlanOnDemand):
+            plan = vars(compiled)["plan"] = plan.make()
+        return plan
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Compiled:
     """What `compile` made of `graph`. A fault code is an index into `hazards`.
@@ -53,7 +75,7 @@ class Compiled:
     """
 
     graph: Graph
-    plan: Plan
+    plan: _PlanField = _PlanField()
     source: str
     program: Program
     context: Context
@@ -64,7 +86,13 @@ class Compiled:
     _settings: Settings | None = None
 
     def __repr__(self) -> str:
-        return f"<Compiled {len(self.plan.kernels)} kernels, {self.context.numerics}>"
+        return f"<Compiled {self.kernel_count} kernels, {self.context.numerics}>"
+
+    @property
+    def kernel_count(self) -> int:
+        """`len(plan.kernels)`, without making a plan again that came from the disk cache."""
+        plan = vars(self)["plan"]
+        return len((plan.outline if isinstance(plan, PlanOnDemand) else plan).kernels)
 
     def run(self, buffers: Sequence[NDArray[Any]]) -> None:
         """Run on the caller's arrays, in place: one for each of the graph's buffers, contiguous.

@@ -3,7 +3,8 @@
     graph -> prepare -> simplifier -> kernelizer -> renderer -> runtime -> Compiled
 
 Before each stage it lowers the ops that the stage does not take, and after each it verifies the
-result. A pass runs only if the graph holds an op that it is for.
+result. A pass runs only if the graph holds an op that it is for. A graph that was
+compiled before, by any process, goes from the disk cache straight to the runtime.
 """
 
 from __future__ import annotations
@@ -11,14 +12,17 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from uop_ir.driver.compiled import Compiled, assert_hazard
+from uop_ir.driver.compiled import Compiled, PlanOnDemand, assert_hazard
+from uop_ir.driver.kept import Rendered, keep, recall
+from uop_ir.driver.plan_key import is_foreign, plan_key
+from uop_ir.driver.progress import progress
 from uop_ir.errors import InvalidGraphError
 from uop_ir.graph import Graph
 from uop_ir.lower.calls import inline_keeping_arguments
@@ -31,9 +35,10 @@ from uop_ir.node import UOp
 from uop_ir.ops import MATH_OPS, STRUCTURAL_OPS, Hazard, Op
 from uop_ir.plan import Plan
 from uop_ir.plan_text import format_plan
+from uop_ir.rewrite import is_recording, record_rewrites
 from uop_ir.stages import Context, Numerics, Target
 from uop_ir.swap.boundary import call_stage, describe, simplify
-from uop_ir.swap.config import settings
+from uop_ir.swap.config import KINDS, options, settings
 from uop_ir.swap.registry import MissingStageError, declared_ops, is_swapped, stage
 from uop_ir.swap.verify import broke, verify_plan
 from uop_ir.walk import substitute, toposort, transform
@@ -55,21 +60,48 @@ def _without_cycle_collection() -> Iterator[None]:
 @_without_cycle_collection()
 def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
     """Compile `graph` with the stages and settings in force, ready to run on its buffers."""
-    debug = settings().debug
+    chosen, context = settings(), _context(default_numerics)
+    debug = chosen.debug
     whole, constants = arrays_as_buffers(graph)
-    plan, context, hazards = make_plan(whole, default_numerics=default_numerics)
-    if debug >= 3:
-        print(format_plan(plan), end="", file=sys.stderr)
-    source = render_plan(plan, context)
-    if debug >= 4:
-        print(source, file=sys.stderr)
-    program = call_stage("runtime", plan, source, context)
+    # Whoever watches the passes at work must see them run.
+    is_watched = debug >= 3 or chosen.explaining or is_recording()
+    key = None if is_watched else plan_key(whole, context, chosen)
+    with progress(wanted=debug < 3) as tell:
+        recalled = recall(key, context) if key else None
+        plan, source, hazards = recalled or _plan_and_render(whole, context, tell)
+        if key and not recalled:
+            keep(key, Rendered(plan, source, hazards), context)
+        if debug >= 4:
+            print(source, file=sys.stderr)
+        tell("waiting for the C compiler")
+        program = call_stage("runtime", plan, source, context)
     if not callable(getattr(program, "run", None)):
         raise broke(describe("runtime"), "the result has a `run` method", f"{program!r:.200}")
     runtime = describe("runtime")
+    full = PlanOnDemand(plan, lambda: _plan_again(whole, context)) if recalled else plan
     return Compiled(
-        graph, plan, source, program, context, hazards, constants, debug, runtime, settings()
+        graph, full, source, program, context, hazards, constants, debug, runtime, chosen
     )
+
+
+def _plan_and_render(graph: Graph, context: Context, tell: Callable[[str], None]) -> Rendered:
+    tell("cutting the graph into kernels")
+    plan, hazards = _plan(graph, context)
+    if settings().debug >= 3:
+        print(format_plan(plan), end="", file=sys.stderr)
+    tell(f"writing {len(plan.kernels)} kernels")
+    if is_foreign("renderer") or is_foreign("runtime"):
+        return Rendered(plan, render_plan(plan, context), hazards)
+    # Our two last stages can overlap: the C compiler starts on the kernels that are written.
+    return Rendered(plan, stage("renderer").for_our_runtime(plan, context, tell), hazards)
+
+
+@_without_cycle_collection()
+def _plan_again(graph: Graph, context: Context) -> Plan:
+    """The plan that our own stages once made, whichever stages are in use by now."""
+    ours: dict[str, Any] = dict.fromkeys(KINDS, "default")
+    with options(**ours, debug=0), record_rewrites(private=True):
+        return _plan(graph, context)[0]
 
 
 def make_plan(
@@ -85,16 +117,25 @@ def make_plan(
     `portable` asks for the renderer's portable target. Without `checks` the program is trusted
     not to fault, and its asserts are dropped. A `target` stands in for the renderer's own.
     """
-    context = replace(settings().context(default_numerics), portable=portable)
+    context = _context(default_numerics, portable, target)
+    plan, hazards = _plan(graph, context, checks)
+    return plan, context, hazards
+
+
+def _context(numerics: Numerics, portable: bool = False, target: Target | None = None) -> Context:
+    context = replace(settings().context(numerics), portable=portable)
     context = replace(context, threads=1) if portable else context
-    context = replace(context, target=target or _target(context))
+    return replace(context, target=target or _target(context))
+
+
+def _plan(graph: Graph, context: Context, checks: bool = True) -> tuple[Plan, tuple[Hazard, ...]]:
     graph = prepare(graph, context, declared_ops(stage("kernelizer")), checks)
     plan = call_stage("kernelizer", graph, context)
     verify_plan(plan, graph, ops=context.target.ops, who=describe("kernelizer"))
     unknown = LOWERABLE_OPS - context.target.ops
     if unknown & _ops_in([s for kernel in plan.kernels for s in kernel.body]):
         plan = lower_plan(plan, unknown, context)
-    return plan, context, graph.hazards
+    return plan, graph.hazards
 
 
 def render_plan(plan: Plan, context: Context) -> str:

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from uop_ir.driver.disk_cache import verdict_folder
 from uop_ir.driver.pipeline import render_plan
 from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_plan
 from uop_ir.node import UOp
@@ -63,15 +64,6 @@ def fastest(version: Callable[[int], Kernel], count: int, context: Context) -> i
         draft.write_text(str(best))
         draft.replace(record)
     return best
-
-
-def verdict_folder() -> Path:
-    """Where this user's verdicts are kept. It may not exist yet."""
-    if not (root := os.environ.get("UOP_CACHE")):
-        import platformdirs
-
-        root = platformdirs.user_cache_dir("uop")
-    return Path(os.path.expanduser(root), f"search-{os.geteuid()}")
 
 
 def _record(default: Kernel, count: int, context: Context) -> Path:

@@ -1,1 +1,1 @@
-"""A plan as C. `source` writes the file, `function` each kernel, and `body` its statements."""
+"""A plan as C. `draft` writes the file, `function` each kernel, and `body` its statements."""

@@ -18,7 +18,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from uop_ir import ELEMENTWISE_OPS, AxisKind, Op, StageError, UOp, dtypes
 from uop_render_c.codegen.code import PRODUCT, SUM, UNARY, Code, Form, Scope, Value
 from uop_render_c.codegen.elementwise import Arithmetic, element_of
-from uop_render_c.codegen.facts import Facts, accumulations, cleared_by
+from uop_render_c.codegen.facts import Facts, accumulations, cleared_by, is_innermost, is_unrolled
 from uop_render_c.codegen.memory import Address, Memory, shuffle, transpose
 
 Values = dict[UOp, Value]
@@ -41,6 +41,7 @@ class Body:
         self._unrolled: dict[UOp, tuple[UOp, Scope]] = {}  # open ranges: their loop, and its scope
         self._columns: dict[Hashable, list[Value]] = {}
         self._constants: Values = {}
+        self._innermost: Value | None = None  # the counter of the last loop with none inside it
         allocs = 0
         for node in self.facts.nodes:
             if node.op is Op.BUFFER:
@@ -64,9 +65,10 @@ class Body:
                 self._check(statement)
 
     def open_loop(self, loop: UOp, first: str, count: Value) -> None:
-        axis, name = loop.src[-1], f"i{self.code.scope.depth - 1}"
-        self.code.open(f"for ({axis.dtype} {name} = {first}; {name} < {{}}; {name}++)", count)
-        self.bound[axis] = self.code.variable(name, axis.dtype.name)
+        axis = loop.src[-1]
+        self.bound[axis] = self.code.open_loop(axis.dtype.name, first, count)
+        if self.vectors and first == "0" and axis.dtype is dtypes.i64 and is_innermost(loop):
+            self._innermost = self.bound[axis]
         self._forget(loop)
 
     def close_loop(self, loop: UOp) -> None:
@@ -131,7 +133,7 @@ class Body:
             self._forget(loop)
         elif (alloc := cleared_by(loop)) is not None:
             self.memories[alloc].clear()
-        elif n is not None and (n <= 1 or kind is AxisKind.UNROLL):
+        elif n is not None and (n <= 1 or is_unrolled(loop)):
             if self._copy(loop, n):
                 return
             self._unrolled[axis] = loop, self.code.scope
@@ -230,6 +232,11 @@ class Body:
 
     def _sum(self, terms: dict[UOp, int], values: Values) -> Value | None:
         order = sorted(terms, key=lambda t: values[t].scope.depth)  # so partial sums leave loops
+        inside = [term for term in order if values[term].scope is self.code.scope]
+        if [values[term] for term in inside] == [self._innermost] and list(terms.values()) != [1]:
+            start = self._sum({term: terms[term] for term in order[:-1]}, values)
+            if stepped := self.code.stepped(start, terms[order[-1]]):
+                return stepped
         args = tuple([values[term] for term in order])
         if not order or (len(order) == 1 and terms[order[0]] == 1):
             return args[0] if args else None

@@ -10,6 +10,7 @@ gets a name, and one that is not used is left out:
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,6 +20,9 @@ ATOM, UNARY, PRODUCT, SUM, LOOSE = range(5)
 
 # A longer expression gets a name, which keeps lines readable and nesting shallow.
 LONGEST_INLINE = 72
+
+# Each variable that a loop steps takes a register, of which x86-64 has 15 for all its integers.
+MOST_STEPPED = 5
 
 
 class Form(NamedTuple):
@@ -37,6 +41,8 @@ class Scope:
     depth: int
     items: list[Value] = field(default_factory=list)
     is_open: bool = True
+    # If this is a loop's body: the variables that it steps, by their start and their step.
+    stepped: dict[tuple[Value | None, int], Value] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -74,6 +80,7 @@ class Code:
         self.top = self.scope = Scope(1)
         self._outer: list[tuple[Scope, Value]] = []
         self._known: dict[Hashable, Value] = {}
+        self._stepped_names = itertools.count()
 
     @property
     def parent(self) -> Scope:
@@ -129,9 +136,27 @@ class Code:
             arg.uses += 2
         self.scope = inner
 
-    def variable(self, name: str, element: str) -> Value:
-        """A variable that the current scope's header declares."""
+    def open_loop(self, element: str, first: str, count: Value) -> Value:
+        """Start a `for` loop, and give its counter."""
+        name = f"i{self.scope.depth - 1}"
+        self.open(f"for ({element} {name} = {first}; {name} < {{}}; {name}++)", count)
         return Value(Form(name), (), element, 1, self.scope, text=name)
+
+    def stepped(self, start: Value | None, step: int) -> Value | None:
+        """`start + step * counter` in the current loop, as a variable that needs no multiplying.
+
+        This is strength reduction:  for (i64 i1 = 0, j0 = t3; i1 < 8; i1++, j0 += 48)
+        """
+        scope, header = self.scope, self._outer[-1][1]
+        if (start, step) not in scope.stepped and len(scope.stepped) < MOST_STEPPED:
+            name = f"j{next(self._stepped_names)}"
+            scope.stepped[start, step] = Value(Form(name), (), "i64", 1, scope, text=name)
+            opening, test, steps = header.form.text.removesuffix(") {{").split(";")
+            opening += f", {name} = {'{}' if start else 0}"
+            header.form = Form(f"{opening};{test};{steps}, {name} += {step}) {{{{")
+            *starts, count = header.args
+            header.args = (*starts, start, count) if start else header.args
+        return scope.stepped.get((start, step))
 
     def close(self) -> None:
         inner, (self.scope, header) = self.scope, self._outer.pop()

@@ -8,6 +8,9 @@ from uop_ir import AxisKind, Linear, Op, UOp, toposort
 
 _NOTHING: frozenset[UOp] = frozenset()
 
+# A loop that copies at most this many vectors would spend longer on counting than on copying.
+SHORT_COPY = 4
+
 
 class Facts:
     """For each node under `statements`, the `ranges` that it varies with and what it `writes`."""
@@ -73,6 +76,28 @@ def cleared_by(loop: UOp) -> UOp | None:
     (memory, offset), value = store.src[0].src, store.src[1]
     whole = memory.op is Op.ALLOC and offset is axis and axis.src[0].bounds == (memory.size,) * 2
     return memory if whole and value is value.like(0) else None
+
+
+def is_unrolled(loop: UOp) -> bool:
+    """Whether a loop is written out: it asks to be, or it only copies or sets a few vectors."""
+    inner, axis = loop.src[0], loop.src[-1]
+    if axis.arg.kind is not AxisKind.LOOP:
+        return axis.arg.kind is AxisKind.UNROLL
+    count = axis.src[0]
+    if count.op is not Op.CONST or count.arg > SHORT_COPY or len(loop.src) > 2:
+        return False
+    if inner.op is not Op.END or inner.src[-1].arg.kind is not AxisKind.VECTOR:
+        return False
+    return all(s.op is Op.STORE and s.src[1].op in (Op.LOAD, Op.CONST) for s in inner.src[:-1])
+
+
+def is_innermost(loop: UOp) -> bool:
+    """Whether no loop inside this one becomes a `for`."""
+    return all(
+        (is_unrolled(inner) or inner.src[-1].arg.kind is AxisKind.VECTOR) and is_innermost(inner)
+        for inner in loop.src[:-1]
+        if inner.op is Op.END
+    )
 
 
 def accumulations(store: UOp) -> dict[UOp, int]:

@@ -7,7 +7,7 @@ which runs the iterations from `begin` to `end`, and so is each run of other sta
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,9 +50,12 @@ class Call(NamedTuple):
 
 
 def calls_of(plan: Plan, context: Context) -> list[Call]:
+    return list(each_call(plan, context))
+
+
+def each_call(plan: Plan, context: Context) -> Iterator[Call]:
     """The calls that run a plan, in order. Equal kernels call the same functions."""
     written: dict[tuple[tuple[UOp, ...], tuple[UOp, ...]], list[Function]] = {}
-    calls = []
     for number, kernel in enumerate(plan.kernels):
         key = (kernel.params, kernel.body)
         if key not in written:
@@ -63,8 +66,8 @@ def calls_of(plan: Plan, context: Context) -> list[Call]:
                 _function(f"{name}_part{k}" if len(parts) > 1 else name, kernel, part, context)
                 for k, part in enumerate(parts)
             ]
-        calls += [Call(f, number, tuple(kernel.args[k] for k in f.buffers)) for f in written[key]]
-    return calls
+        for function in written[key]:
+            yield Call(function, number, tuple(kernel.args[k] for k in function.buffers))
 
 
 def _is_threaded(statement: UOp) -> bool:

@@ -1,40 +1,50 @@
 """The helpers that a piece of C uses, found by their names and defined for the right types.
 
-The files in `c/` hold one definition to a paragraph. Most are templates: `select_TxN` gives
-`select_f32x8`, and `select_f32` too unless there is a `select_T`. Inside a template,
+A kernel's text calls helpers such as `select_f32x8` without defining them. `Library` reads the
+names in the text, looks each up, and does the same for the names in what it finds:
 
-    T  U  S     are the element type, and the unsigned and signed integers of its size
-    xN  N       are the suffix for the lanes (nothing, for a scalar) and their number
-    xH          is the suffix for half as many
-    EACH(...)   is its contents once for each lane L, with commas between
-    LIBM(f)     is the C library's function f for the element type
+    max_f32x8(a, b)    needs    typedef float f32;
+                                typedef f32 f32x8 ...;
+                                UOP_INLINE f32x8 greater_f32x8(f32x8 a, f32x8 b) { ... }
+                                UOP_INLINE f32x8 max_f32x8(f32x8 a, f32x8 b) { ... }
 
-A paragraph of `gcc.h` starts with a condition, under which it replaces the general definition.
+A helper's definition comes from one of four places:
+
+1. A template in the files of `c/`, which `templates.py` fills in. This is the usual case.
+2. `c/gcc.h`, where one instruction does the job and GCC would not find it.
+3. Two calls of the helper for half as many lanes, if the vector is wider than the machine's.
+4. The IR's own expansion, for a math op in `exact` numerics.
 """
 
 from __future__ import annotations
 
 import functools
 import re
+from typing import NamedTuple
 
 import uop_ir
 from uop_ir import Context, Op, UOp, dtypes
-from uop_render_c.abi import fixed_source
 from uop_render_c.codegen.body import expression_lines
+from uop_render_c.codegen.templates import Name, from_template, names_in, paragraphs
 
-_NAME = re.compile(r"\b(\w+_)?([fiu](?:8|16|32|64))(?:x(\d+))?\b|\buop_[a-z_]+")
-_DEFINES = re.compile(r"^(?:#define|typedef \w+|(?:static|UOP_INLINE)[\w ]*) \*?(\w+)[(; ]", re.M)
-_LIBM = "exp2 log2 sqrt sin cos exp log expm1 log1p tanh erf pow fma fabs floor rint"
-_HEADERS = {
-    "math.h": re.compile(rf"\b(?:(?:{_LIBM.replace(' ', '|')})f?\(|NAN|INFINITY|signbit)"),
-    "stdbool.h": re.compile(r"\b(?:bool|true|false)\b"),
-    "stdint.h": re.compile(""),
-    "string.h": re.compile(r"\bmem(?:cpy|set)\("),
+_LIBM_NAMES = "exp2 log2 sqrt sin cos exp log expm1 log1p tanh erf pow fma fabs floor rint"
+_LIBM = [name + suffix for name in _LIBM_NAMES.split() for suffix in ("", "f")]
+
+# What we use of each standard header. GCC and clang have it all built in, under these names.
+_BUILT_IN = {
+    "math.h": {name: f"__builtin_{name}" for name in (*_LIBM, "signbit")}
+    | {"NAN": '__builtin_nanf("")', "INFINITY": "__builtin_inff()"},
+    "stdbool.h": {"bool": "_Bool", "true": "1", "false": "0"},
+    "string.h": {"memcpy": "__builtin_memcpy", "memset": "__builtin_memset"},
 }
+_COMMENT = re.compile(r"/\*.*?\*/", re.S)
+_WORD = re.compile(r"[A-Za-z_]\w*")
+
 # GCC compares a vector wider than the machine's one lane at a time, and at times crashes on it.
-_HALVED = (
-    "less equal differs select greater lesser max min relu round floor sqrt fma canonical_bits"
-)
+_DONE_BY_HALVES = {
+    *("less_", "equal_", "differs_", "select_", "greater_", "lesser_", "max_", "min_", "relu_"),
+    *("round_", "floor_", "sqrt_", "fma_", "canonical_bits_"),
+}
 _INLINE = """\
 #ifdef __GNUC__
 #define UOP_INLINE static inline __attribute__((always_inline, unused))
@@ -48,95 +58,113 @@ _VECTORS = """\
 
 def prelude(code: str, context: Context) -> str:
     """The includes, types and helpers that must come before `code`, and no others."""
-    defined: dict[str, str] = {}
-    seen: set[str] = set()
-    pending = [("", "", iter(_names(code)))]
-    while pending:
-        for name in pending[-1][2]:
-            if name not in seen:
-                seen.add(name)
-                text = (
-                    _expansion(name, context)
-                    if name.startswith("exact_")
-                    else _definition(name, context.target.vector_bytes)
-                )
-                pending.append((name, text, iter(_names(text))))
-                break
-        else:
-            name, text, _ = pending.pop()
-            if text:
-                defined[name] = text
-    types = [text for text in defined.values() if text.startswith("typedef")]
-    helpers = "\n".join(text for text in defined.values() if not text.startswith("typedef"))
-    used = helpers + code
-    lines = [f"#include <{name}>" for name, needs in _HEADERS.items() if needs.search(used)]
-    lines += [_VECTORS] * any("vector_size" in text for text in types)
-    lines += [_INLINE] * ("UOP_INLINE" in helpers)
-    return "\n".join([*lines, *types, helpers]).rstrip()
+    return Library(context).needs(code).with_includes()
 
 
-def _names(code: str) -> list[str]:
-    words = dict.fromkeys(re.findall(r"\w+", code))
-    return [word for word in words if _NAME.fullmatch(word)]
+class Library:
+    """All the helpers, as they are defined under one context."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._expansions: dict[Name, str] = {}  # not kept for long, as the expander may be swapped
+
+    def needs(self, code: str) -> Needs:
+        needs = Needs({}, set())
+        self._define_names_in(_words_in(code), needs)
+        return needs
+
+    def _define_names_in(self, words: tuple[str, ...], needs: Needs) -> None:
+        for name in names_in(words):
+            if name.text not in needs.words:
+                needs.words.add(name.text)
+                if definition := self._definition(name):
+                    self._define_names_in(_words_in_definition(definition), needs)
+                    needs.helpers[name] = definition
+        needs.words.update(words)
+
+    def _definition(self, name: Name) -> str:
+        """The C that defines `name`, or "" if it is not one of ours."""
+        if not name.stem.startswith("exact_"):
+            return _fixed_definition(name, self._context.target.vector_bytes)
+        if name not in self._expansions:
+            self._expansions[name] = _expansion(name, self._context)
+        return self._expansions[name]
 
 
-@functools.cache
-def _paragraphs(*files: str) -> dict[str, str]:
-    texts = (text.strip() for name in files for text in fixed_source(name).split("\n\n"))
-    return {found[1]: text for text in texts if (found := _DEFINES.search(text))}
+class Needs(NamedTuple):
+    """What must come before some code. `helpers` has each definition after those that it uses.
+
+    `words` are all the identifiers in the code and in its helpers.
+    """
+
+    helpers: dict[Name, str]
+    words: set[str]
+
+    def with_includes(self) -> str:
+        """As standard C."""
+        headers = [header for header, names in _BUILT_IN.items() if self.words & names.keys()]
+        includes = [f"#include <{header}>" for header in sorted([*headers, "stdint.h"])]
+        return "\n".join([*includes, *self._paragraphs()])
+
+    def with_builtins(self) -> list[str]:
+        """For GCC or clang. Reading the headers would take as long as compiling a small kernel."""
+        defines = [
+            f"#define {name} {builtin}"
+            for names in _BUILT_IN.values()
+            for name, builtin in names.items()
+            if name in self.words
+        ]
+        return [*defines, *self._paragraphs()]
+
+    @property
+    def calls_libm(self) -> bool:
+        """Whether the code calls a math function that is more than an instruction of most CPUs."""
+        exact = ("sqrt", "fma", "fabs", "floor", "rint")
+        return any(not word.startswith(exact) for word in self.words.intersection(_LIBM))
+
+    def _paragraphs(self) -> list[str]:
+        types = [text for text in self.helpers.values() if text.startswith("typedef")]
+        functions = [text for text in self.helpers.values() if not text.startswith("typedef")]
+        pragmas = [_VECTORS] if "vector_size" in self.words else []
+        macros = [_INLINE] if "UOP_INLINE" in self.words else []
+        return [*pragmas, *macros, *types, *functions]
+
+
+def _words_in(code: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_WORD.findall(_COMMENT.sub("", code))))
+
+
+_words_in_definition = functools.lru_cache(maxsize=4096)(_words_in)
 
 
 @functools.lru_cache(maxsize=4096)
-def _definition(name: str, vector_bytes: int) -> str:
-    """The C that defines `name`, or nothing if it is not one of ours."""
-    general = _paragraphs("scalar.h", "vector.h", "half.h", "math.h")
-    stem, element, lanes = _parse(name)
-    forms = ["{}xN", "TxN"] if lanes > 1 else ["{}", "{}xN", "T", "TxN"]
-    found = [general.get(stem + form.format(element)) for form in forms]
-    text = next(filter(None, found), "")
-    if element:
-        text = _instantiate(text, element, lanes)
-    if stem[:-1] in _HALVED.split() and lanes > 2 and lanes * int(element[1:]) > 8 * vector_bytes:
-        return _by_halves(text, f"{stem}{element}x{lanes // 2}")
-    if special := _paragraphs("gcc.h").get(name):
-        return f"{special}\n#else\n{text}\n#endif"
+def _fixed_definition(name: Name, vector_bytes: int) -> str:
+    text = from_template(name)
+    if name.stem in _DONE_BY_HALVES and name.lanes > 2 and name.size > vector_bytes:
+        text = _by_halves(text, f"{name.stem}{name.element}x{name.lanes // 2}")
+    elif instruction := paragraphs("gcc.h").get(name.text):
+        text = f"{instruction}\n#else\n{text}\n#endif"  # it starts with its own `#if`
     return text
 
 
 def _by_halves(definition: str, narrower: str) -> str:
     """A helper with the same signature as `definition`, which calls `narrower` on each half."""
-    head = re.search(r"UOP_INLINE (\w+) \w+\((.*?)\)", definition)
-    assert head is not None
-    params = [param.split() for param in head[2].split(",")]
-    halves = (", ".join(f"half_{kind}({name}, {k})" for kind, name in params) for k in (0, 1))
-    calls = ",".join(f"\n    {narrower}({args})" for args in halves)
-    return f"{head[0]} {{\n  return join_{head[1]}({calls});\n}}"
+    signature = re.search(r"UOP_INLINE (?P<result>\w+) \w+\((?P<params>.*?)\)", definition)
+    assert signature is not None
+    params = [param.split() for param in signature["params"].split(",")]
+
+    def call_on(half: int) -> str:
+        args = [f"half_{kind}({name}, {half})" for kind, name in params]
+        return f"\n    {narrower}({', '.join(args)})"
+
+    return f"{signature[0]} {{\n  return join_{signature['result']}({call_on(0)},{call_on(1)});\n}}"
 
 
-def _parse(name: str) -> tuple[str, str, int]:
-    found = _NAME.fullmatch(name)
-    assert found is not None
-    return (found[1] or "", found[2], int(found[3] or 1)) if found[2] else (name, "", 1)
-
-
-def _instantiate(text: str, element: str, lanes: int) -> str:
-    def each(found: re.Match[str]) -> str:
-        return "{" + ", ".join(re.sub(r"\bL\b", str(k), found[1]) for k in range(lanes)) + "}"
-
-    types = {"T": element, "U": "u" + element[1:], "S": "i" + element[1:]}
-    text = re.sub(r"\{EACH\((.*)\)\}", each, text)
-    text = re.sub(r"LIBM\((\w+)\)", r"\1f" if element == "f32" else r"\1", text)
-    text = re.sub(r"(?<![A-Za-z0-9])[TUS](?=x[NH]\b|\b)", lambda found: types[found[0]], text)
-    text = re.sub(r"xH\b", f"x{lanes // 2}", text)
-    return re.sub(r"\bN\b", str(lanes), re.sub(r"xN\b", f"x{lanes}" * (lanes > 1), text))
-
-
-def _expansion(name: str, context: Context) -> str:
+def _expansion(name: Name, context: Context) -> str:
     """A math op in `exact` numerics: a function written from the IR's one definition of it."""
-    stem, element, lanes = _parse(name)
-    op = Op(stem.removeprefix("exact_").rstrip("_"))
-    params = tuple(UOp.param(k, getattr(dtypes, element)) for k in range(1 + (op is Op.POW)))
-    lines = expression_lines(uop_ir.expand_math(UOp(op, params), context), params, lanes)
-    kind = name.removeprefix(stem)
-    head = f"static {kind} {name}({', '.join(f'{kind} x{p.arg}' for p in params)}) {{"
+    op = Op(name.stem.removeprefix("exact_").removesuffix("_"))
+    dtype, kind = getattr(dtypes, name.element), name.text.removeprefix(name.stem)
+    params = tuple(UOp.param(k, dtype) for k in range(2 if op is Op.POW else 1))
+    lines = expression_lines(uop_ir.expand_math(UOp(op, params), context), params, name.lanes)
+    head = f"static {kind} {name.text}({', '.join(f'{kind} x{p.arg}' for p in params)}) {{"
     return "\n".join([head, *lines, "}"])

@@ -1,8 +1,8 @@
-"""A plan as one file of C.
+"""What surrounds the kernels in a file of C.
 
 The file is the helpers in use, a function for each distinct kernel, and an entry point. For the
-runtime that is `uop_run` of `c/abi.h`, which walks a table. In portable C it is `kernel`, which is
-a list of calls.
+runtime that is `uop_run` of `c/abi.h`, which walks a table; `draft.py` puts that file together. In
+portable C it is `kernel`, which is a list of calls.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from uop_ir import Context, Plan
-from uop_render_c.abi import CUT, fixed_source
+from uop_render_c.abi import fixed_source
 from uop_render_c.codegen.elementwise import element_of
 from uop_render_c.codegen.function import Call, Function, calls_of
 from uop_render_c.codegen.library import prelude
@@ -22,14 +22,11 @@ STANDARD_TYPES = {
 }
 
 
-def source_of(plan: Plan, context: Context) -> str:
+def portable_source(plan: Plan, context: Context) -> str:
     calls = calls_of(plan, context)
     functions = list(dict.fromkeys(call.function for call in calls))
-    if context.portable:
-        code = "\n\n".join([*(f.text for f in functions), _kernel(plan, calls, functions)])
-        return f"{prelude(code, context)}\n\n{code}\n"
-    code = CUT.join([*(f"{f.text}\n{_task(f)}\n" for f in functions), _table(calls, functions)])
-    return f"{fixed_source('abi.h')}\n{prelude(code, context)}\n{CUT}{code}"
+    code = "\n\n".join([*(f.text for f in functions), _kernel(plan, calls, functions)])
+    return f"{prelude(code, context)}\n\n{code}\n"
 
 
 def _wrapped(items: Iterable[object]) -> str:
@@ -49,11 +46,13 @@ def task_body(function: Function) -> str:
     return f"return {call};" if function.has_checks else f"{call}; return -1;"
 
 
-def _task(function: Function) -> str:
+def task(function: Function) -> str:
     return f"UOP_TASK({function.name}_task) {{ {task_body(function)} }}"
 
 
-def _table(calls: Sequence[Call], functions: Sequence[Function]) -> str:
+def table(calls: Sequence[Call]) -> str:
+    """`uop_run`, and the steps that it walks through."""
+    functions = dict.fromkeys(call.function for call in calls)
     scratch = max((f.scratch_offsets[-1] for f in functions), default=0)
     steps: list[str] = []
     args: list[int] = []

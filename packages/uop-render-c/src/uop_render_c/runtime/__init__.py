@@ -1,1 +1,1 @@
-"""C as something that runs: `compiler` builds it, `cache` keeps it, and `program` calls it."""
+"""C as something that runs: `build` compiles it, `cache` keeps it, and `program` calls it."""

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import re
 import shlex
 import shutil
+import signal
 import sys
+import time
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from uop_ir import UopError
 from uop_render_c import cpu
+
+if TYPE_CHECKING:
+    import subprocess
 
 # The source spells out each fused multiply-add, so the compiler may add none, in either numerics.
 # It is unrolled already: clang's own unrolling triples the compile time, and spills registers.
@@ -23,15 +32,21 @@ FLAGS = (
     *("-O2", "-fPIC", "-pipe", "-fno-unroll-loops"),
     *("-ffp-contract=off", "-fno-math-errno"),
 )
-# These passes take a fifth of GCC's time, and gain nothing on loops that are scheduled already.
+# These passes take a fifth of GCC's time, and gain nothing on our loops.
 GCC_FLAGS = (
     *("-fno-tree-vrp", "-fno-tree-pre", "-fno-code-hoisting"),
     *("-fno-tree-bit-ccp", "-fno-thread-jumps", "-fno-ipa-icf"),
 )
+# For kernels that are scheduled already. -Og is GCC's short list of passes, to which these add
+# back some cheap ones that work on instructions.
+GCC_FEW_PASSES = (
+    *("-Og", "-fmove-loop-invariants", "-fif-conversion", "-fexpensive-optimizations"),
+    *("-fcaller-saves", "-fpeephole2", "-falign-loops"),
+)
+LIBRARIES = ("-pthread", "-lm")
 
-# Starting one more compiler, and linking its output, takes about as long as this much kernel text.
-LEAST_BYTES_PER_JOB = 6_000
 MOST_JOBS = 8
+POLL_SECONDS = 0.002
 
 
 class CompilerError(UopError):
@@ -40,57 +55,86 @@ class CompilerError(UopError):
 
 @dataclass(frozen=True)
 class Compiler:
-    """A command, with our flags for it. `identity` changes when the program behind it does."""
+    """A command, with our flags for it. `identity` changes when the program behind it does.
+
+    `few_passes` are further flags for kernels that are scheduled already, and `no_libraries` are
+    the linker's flags for code that calls only what every process has.
+    """
 
     command: tuple[str, ...]
     flags: tuple[str, ...]
+    few_passes: tuple[str, ...]
+    no_libraries: tuple[str, ...]
     identity: str
 
-    def build(self, pieces: Sequence[str], folder: Path) -> Path:
-        """Make a library in `folder`. Each piece but the first needs only the first before it."""
-        units = _units(pieces)
-        for k, unit in enumerate(units):
-            (folder / f"{k}.c").write_text(unit, encoding="utf-8")
-        inputs = ["0.c"]
-        if len(units) > 1:
-            self._run([["-c", f"{k}.c", "-o", f"{k}.o"] for k in range(len(units))], folder)
-            inputs = [f"{k}.o" for k in range(len(units))]
-        self._run([["-shared", *inputs, "-o", "out.so", "-pthread", "-lm"]], folder)
-        if not (folder / "out.so").is_file():
-            raise CompilerError(
-                f"`{shlex.join(self.command)}` wrote no library; is it a C compiler?"
-            )
-        return folder / "out.so"
+    @property
+    def name(self) -> str:
+        return shlex.join(self.command)
 
-    def _run(self, jobs: Sequence[Sequence[str]], folder: Path) -> None:
-        """Run the compiler once for each list of arguments, all at once."""
+
+class Jobs:
+    """Runs of the compiler in `folder`, as many at once as there are cores. Close it after use."""
+
+    def __init__(self, compiler: Compiler, folder: Path) -> None:
+        self.compiler, self.folder = compiler, folder
+        self._queue: deque[Sequence[str]] = deque()
+        self._running: dict[subprocess.Popen[bytes], Path] = {}  # each with the file of its output
+        self._numbers = itertools.count()
+
+    def start(self, arguments: Sequence[str]) -> None:
+        """Run the compiler with these arguments, as soon as a core is free."""
+        self._queue.append(arguments)
+        self.advance()
+
+    def advance(self) -> None:
+        """Check the runs that have ended, and start others in their place."""
+        for process in [process for process in self._running if process.poll() is not None]:
+            log = self._running.pop(process)
+            if process.returncode:
+                raise self._failure(process.returncode, log.read_text(errors="replace"))
+        while self._queue and len(self._running) < min(cpu.cores(), MOST_JOBS):
+            self._spawn(self._queue.popleft())
+
+    def wait(self) -> None:
+        while self._running:
+            time.sleep(POLL_SECONDS)
+            self.advance()
+
+    def close(self) -> None:
+        """End whatever still runs, after an error or Ctrl-C."""
+        for process in self._running:
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+        for process in self._running:
+            process.wait()
+
+    def _spawn(self, arguments: Sequence[str]) -> None:
         import subprocess  # slow to import, and a warm cache never needs it
 
-        name, running = shlex.join(self.command), []
-        try:
-            for arguments in jobs:
+        log = self.folder / f"{next(self._numbers)}.log"
+        with log.open("wb") as output:
+            try:
                 process = subprocess.Popen(
-                    [*self.command, *self.flags, *arguments],
-                    cwd=folder,
-                    env={**os.environ, "TMPDIR": str(folder)},
+                    [*self.compiler.command, *self.compiler.flags, *arguments],
+                    cwd=self.folder,
+                    env={**os.environ, "TMPDIR": str(self.folder)},
                     stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
+                    stdout=output,
                     stderr=subprocess.STDOUT,
+                    process_group=0,  # a compiler has children, which `close` must reach too
                 )
-                running.append(process)
-            for process in running:
-                output = process.communicate()[0].decode(errors="replace")
-                if process.returncode:
-                    lines = [line for line in output.splitlines() if "error" in line.lower()]
-                    said = "\n".join(line[:200] for line in (lines or output.splitlines())[:5])
-                    status = f"the C compiler `{name}` failed with status {process.returncode}"
-                    raise CompilerError(f"{status}:\n{said}" if said else status)
-        except OSError as error:
-            raise CompilerError(f"the C compiler `{name}` cannot run: {error.strerror}") from None
-        finally:
-            for process in running:
-                with process:
-                    process.kill()
+                self._running[process] = log
+            except OSError as error:
+                name = self.compiler.name
+                raise CompilerError(
+                    f"the C compiler `{name}` cannot run: {error.strerror}"
+                ) from None
+
+    def _failure(self, status: int, output: str) -> CompilerError:
+        errors = [line for line in output.splitlines() if "error" in line.lower()]
+        said = "\n".join(line[:200] for line in (errors or output.splitlines())[:5])
+        message = f"the C compiler `{self.compiler.name}` failed with status {status}"
+        return CompilerError(f"{message}:\n{said}" if said else message)
 
 
 def find_compiler() -> Compiler:
@@ -123,10 +167,14 @@ def _describe(command: list[str], path: str | None, *files: str) -> Compiler:
     # Every word that names a program counts, as in `ccache gcc`. An upgrade replaces the file.
     programs = [*filter(None, (shutil.which(word, path=path) for word in command)), *files]
     stamps = [(os.path.realpath(p), (s := os.stat(p)).st_size, s.st_mtime_ns) for p in programs]
-    flags: tuple[str, ...] = FLAGS + GCC_FLAGS * _is_gcc(command[0])
+    is_gcc = _is_gcc(command[0])
+    flags: tuple[str, ...] = FLAGS + GCC_FLAGS * is_gcc
     if cpu.is_x86() and not any(word.startswith("-march=") for word in command):
         flags += ("-march=native",) + ("-mprefer-vector-width=512",) * (cpu.vector_unit()[0] == 64)
-    return Compiler(tuple(command), flags, repr((command, flags, stamps, cpu.description())))
+    # Reading the C library takes the linker two thirds of its time. A user's flags may need it.
+    is_plain = is_gcc and sys.platform == "linux" and len(command) == 1
+    options = (flags, GCC_FEW_PASSES * is_gcc, ("-nostdlib",) if is_plain else LIBRARIES)
+    return Compiler(tuple(command), *options, repr((command, options, stamps, cpu.description())))
 
 
 def _is_gcc(program: str) -> bool:
@@ -136,15 +184,3 @@ def _is_gcc(program: str) -> bool:
         return False
     with file.open("rb") as stream:
         return stream.read(4) == b"\x7fELF"
-
-
-def _units(pieces: Sequence[str]) -> list[str]:
-    """The pieces, dealt into files of about equal size: one for each core that is worth using."""
-    head, *rest = pieces
-    jobs = min(cpu.cores(), MOST_JOBS, len(rest), sum(map(len, rest)) // LEAST_BYTES_PER_JOB)
-    if jobs < 2:
-        return ["\n".join(pieces)]
-    units = [head] * jobs
-    for piece in sorted(rest, key=len, reverse=True):
-        units[min(range(jobs), key=lambda k: len(units[k]))] += "\n" + piece
-    return units

@@ -10,21 +10,20 @@ arena with it, and gives it back when it is finished.
 
 from __future__ import annotations
 
-import _ctypes
 import contextlib
 import ctypes
 import functools
 import operator
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import Context, Plan, Program, StageError
-from uop_render_c.abi import ALIGNMENT, CUT, MOST_THREADS, ArenaLayout, fixed_source, size_in_bytes
+from uop_render_c.abi import ALIGNMENT, MOST_THREADS, ArenaLayout, fixed_source, size_in_bytes
 from uop_render_c.runtime import cache
 
 # An arena over this size is let go after so many runs in a row that needed under a quarter of it.
@@ -68,41 +67,54 @@ def _address(thing: Any) -> int:
     return ctypes.cast(thing, ctypes.c_void_p).value or 0
 
 
+def _launcher_source() -> str:
+    return "\n".join(map(fixed_source, ("abi.h", "pool.c", "launch.c")))
+
+
 @functools.cache
 def _launcher() -> tuple[Any, Any]:
     """`uop_launch`, and its `struct python`. The library holds the pool, so it is never closed."""
-    source = "\n".join(map(fixed_source, ("abi.h", "pool.c", "launch.c")))
     pointer, number = ctypes.c_void_p, ctypes.c_int64
     signature = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, ctypes.py_object, pointer, number, number)
     names = (
         "PyTuple_GetItem PyObject_GetBuffer PyBuffer_Release PyEval_SaveThread PyEval_RestoreThread"
     )
     python = (pointer * 5)(*(_address(ctypes.pythonapi[name]) for name in names.split()))
-    return signature(_address(cache.library([source]).uop_launch)), python
+    return signature(_address(cache.library(_launcher_source()).uop_launch)), python
 
 
-@contextlib.contextmanager
-def _preparing_launcher() -> Iterator[None]:
+def preparing_launcher() -> contextlib.AbstractContextManager[None]:
     """On an empty cache, the pool compiles alongside the first plan rather than after it."""
+    if _launcher.cache_info().currsize:
+        return contextlib.nullcontext()
+    return cache.building_meanwhile(_launcher_source())
 
-    def prepare() -> None:
-        with contextlib.suppress(Exception):  # the call that needs it meets the error again
-            _launcher()
 
-    helper = threading.Thread(target=prepare, daemon=True)
-    if not _launcher.cache_info().currsize:
-        with contextlib.suppress(RuntimeError):  # no thread can be had
-            helper.start()
-    yield
-    if helper.ident:
-        helper.join()
+class _Handle(weakref.ref[Any]):
+    """A weak reference to a program, which ctypes takes for the handle of its library.
+
+    `dlclose` can then be the reference's callback. Ctrl-C would be lost in one written in Python.
+    """
+
+    _as_parameter_: ctypes.c_void_p
+
+
+_HANDLES: set[_Handle] = set()
+_dlclose = ctypes.CDLL(None).dlclose
+
+
+def _unload_with(program: object, library: ctypes.CDLL) -> None:
+    _HANDLES.difference_update([handle for handle in list(_HANDLES) if handle() is None])
+    handle = _Handle(program, _dlclose)
+    handle._as_parameter_ = ctypes.c_void_p(library._handle)
+    _HANDLES.add(handle)
 
 
 class _LoadedProgram:
     """A plan's library, which stays loaded for as long as this object lives."""
 
     def __init__(self, plan: Plan, library: ctypes.CDLL, threads: int) -> None:
-        weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        _unload_with(self, library)
         if not hasattr(library, "uop_run"):
             raise StageError("the renderer's source defines no `uop_run`, which this runtime calls")
         self._launch, self._python = _launcher()
@@ -177,6 +189,6 @@ class _LoadedProgram:
 def load(plan: Plan, source: str, context: Context, /) -> Program:
     """Compile `source`, or find it in the cache, and make it ready to run on `context.threads`."""
     threads = min(max(context.threads, 1), MOST_THREADS)
-    with _preparing_launcher():
-        library = cache.library(source.split(CUT))
+    with preparing_launcher():
+        library = cache.library(source)
     return _LoadedProgram(plan, library, threads)
