@@ -90,7 +90,7 @@ def _plan_and_render(graph: Graph, context: Context, tell: Callable[[str], None]
     if settings().debug >= 3:
         print(format_plan(plan), end="", file=sys.stderr)
     tell(f"writing {len(plan.kernels)} kernels")
-    if is_foreign("renderer") or is_foreign("runtime"):
+    if is_foreign("renderer", settings()) or is_foreign("runtime", settings()):
         return Rendered(plan, render_plan(plan, context), hazards)
     # Our two last stages can overlap: the C compiler starts on the kernels that are written.
     return Rendered(plan, stage("renderer").for_our_runtime(plan, context, tell), hazards)

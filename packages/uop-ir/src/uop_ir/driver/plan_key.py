@@ -23,7 +23,7 @@ from uop_ir.node import IMPORTED_AT, UOp
 from uop_ir.ops import Array
 from uop_ir.stages import Context
 from uop_ir.swap.config import KINDS, Settings
-from uop_ir.swap.registry import DEFAULTS, is_swapped
+from uop_ir.swap.registry import DEFAULTS
 from uop_ir.walk import toposort
 
 
@@ -33,11 +33,12 @@ class _NoKeyError(Exception):
 
 def plan_key(graph: Graph, context: Context, settings: Settings) -> str | None:
     """The name for the plan of `graph`, or None if that plan is not to be kept."""
-    if any(map(is_foreign, KINDS)) or (our_source := _digest_of_our_source()) is None:
+    if any(is_foreign(kind, settings) for kind in KINDS):
+        return None
+    if (our_source := _digest_of_our_source()) is None:
         return None
     # These change no plan. Any other setting counts, so that a new one cannot be forgotten.
     settings = settings._replace(debug=0, cache=None, reloads=0)
-    settings = settings._replace(**dict.fromkeys(KINDS, "default"))  # type: ignore[arg-type]
     speller = _Speller()
     try:
         whole = speller.spell((graph, context, settings, our_source, sys.version, np.__version__))
@@ -55,13 +56,13 @@ def our_source_was_edited() -> bool:
         return True
 
 
-def is_foreign(kind: str) -> bool:
+def is_foreign(kind: str, settings: Settings) -> bool:
     """Whether a stage is swapped, by a setting or by assigning to our name for it."""
     module, _, attribute = DEFAULTS[kind].partition(":")
     found = getattr(sys.modules.get(module), attribute, None)
     home = str(getattr(found, "__module__", "")).partition(".")[0]
     is_assigned = found is not None and (home not in _packages() or hasattr(found, "__wrapped__"))
-    return is_swapped(kind) or is_assigned
+    return getattr(settings, kind) != "default" or is_assigned
 
 
 @functools.cache

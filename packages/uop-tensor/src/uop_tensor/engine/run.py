@@ -47,7 +47,7 @@ class Step:
         if debug:  # the higher levels are the driver's to print
             schedule, run = (scheduled - started) * 1e3, (perf_counter() - scheduled) * 1e3
             times = f"schedule {schedule:.2f} ms, run {run:.2f} ms"
-            print(f"realize: {len(self.compiled.plan.kernels)} kernels, {times}", file=sys.stderr)
+            print(f"realize: {self.compiled.kernel_count} kernels, {times}", file=sys.stderr)
         return blocks
 
 
