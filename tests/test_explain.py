@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import threading
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,9 +15,11 @@ import pytest
 import uop_ir
 from uop_ir import Graph, Note, UOp, dtypes
 from uop_ir.cli import main
-from uop_ir.course.explainer import roofs
+from uop_ir.course.explainer import recorder, rewrites, roofs
 from uop_ir.driver.compiled import OBSERVERS
 from uop_tensor import Tensor, jit
+from uop_tensor.engine import origins
+from uop_tensor.nn import SGD, Linear, parameters
 
 DOUBLE = """\
 %x = buffer 4 dtype=f32 slot=0 data=[1.0 2.0 3.0 4.0]
@@ -61,6 +64,139 @@ def test_a_step_compiled_before_the_block_is_shown_in_full():
     (kernel,) = shown["kernels"]
     assert kernel["seconds"] > 0 and (kernel["flops"], kernel["bytes"]) == (24, 60)
     assert not OBSERVERS
+
+
+def made_by(step):
+    """For each kernel, the op, the phase and the innermost line of each origin."""
+
+    def text(file, line):
+        return dict(step["files"][file]["lines"])[line].strip()
+
+    found = [(x["op"], x["phase"], text(*x["lines"][0])) for x in step["origins"]]
+    return [[found[number] for number, _ in kernel["made"]] for kernel in step["kernels"]]
+
+
+def examples_in(step):
+    return [example for rule in step["rewrites"] for example in rule["examples"]]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jit], ids=["plain", "jit"])
+def test_each_kernel_names_its_lines_and_its_phase(wrap):
+    first, second = Linear(4, 24), Linear(24, 3)
+    opt = SGD(parameters([first, second]))
+
+    @wrap
+    def step(x):
+        hidden = first(x).relu()
+        loss = second(hidden).cross_entropy(Tensor([0, 1, 2]))
+        opt.zero_grad()
+        loss.backward()
+        opt.step(loss)
+
+    step(rows())
+    with uop_ir.explain("page.html"):
+        step(rows())
+    (shown,) = steps_in()
+    kernels = made_by(shown)
+    one, two = "hidden = first(x).relu()", "loss = second(hidden).cross_entropy(Tensor([0, 1, 2]))"
+    ops = [("Linear", one), ("relu", one), ("Linear", two), ("cross_entropy", two)]
+    expected = {(op, phase, line) for op, line in ops for phase in ("forward", "backward")}
+    assert set(sum(kernels, [])) == expected | {("SGD", "update", "opt.step(loss)")}
+    products = [made[0] for made, k in zip(kernels, shown["kernels"], strict=True) if k["matmul"]]
+    assert products[:2] == [("Linear", "forward", one), ("Linear", "forward", two)]
+    for kernel in shown["kernels"]:
+        assert sum(share for _, share in kernel["made"]) == pytest.approx(1)
+        assert None not in [box["origin"] for box in kernel["boxes"] if box["kind"] == "compute"]
+
+
+def test_lines_follow_a_value_through_lowering_and_a_students_simplifier():
+    w = Tensor(np.ones(5000), requires_grad=True)
+    with uop_ir.explain("page.html"), uop_ir.options(simplifier=lambda roots, context: roots):
+        running = w.tanh().cumsum(0)
+        running.sum().backward()
+        moved = (w - w.grad).realize()
+    found = set(sum(made_by(steps_in()[0]), []))
+    assert ("cumsum", "backward", "running = w.tanh().cumsum(0)") in found
+    assert ("sub", "update", "moved = (w - w.grad).realize()") in found and moved.shape
+    assert {op for op, _, _ in found} <= {"tanh", "cumsum", "sum", "sub"}
+
+
+def test_no_line_is_noted_outside_a_block(monkeypatch):
+    with uop_ir.explain("page.html"):
+        (rows() + 1).realize()
+    monkeypatch.setattr(origins, "_origin", lambda frame: pytest.fail("the stack was read"))
+    monkeypatch.setattr(uop_ir.Origins, "following", lambda _: pytest.fail("nodes were followed"))
+    x = Tensor(np.ones((3, 11)), requires_grad=True)
+    x.square().sum().backward()
+    assert x.grad.numpy().sum() == 66
+
+
+@pytest.fixture
+def deep_step():
+    """The program for 24 small layers, each far quicker than a call, and its buffers."""
+    layers, seen = [Linear(64, 64) for _ in range(24)], []
+    x = Tensor(np.ones((1, 64)))
+    for layer in layers:
+        x = layer(x).relu()
+    OBSERVERS.append(lambda compiled, buffers: seen.append((compiled, [*map(np.array, buffers)])))
+    try:
+        with uop_ir.options(threads=1):
+            x.realize()
+    finally:
+        OBSERVERS.pop()
+    return seen[-1]
+
+
+def test_a_kernels_time_leaves_out_the_call(deep_step, monkeypatch):
+    """On a clock by which a call takes 26 µs, kernel k takes k + 1, and a run alone 10% more."""
+    compiled, buffers = deep_step
+    costs, now = np.arange(1, len(compiled.plan.kernels) + 1) * 1e-6, [0.0]
+
+    class Clocked:
+        def run(self, arrays, start, stop):
+            now[0] += 26e-6 + costs[start:stop].sum() * (1.1 if stop == start + 1 else 1)
+            return -1
+
+    monkeypatch.setattr(recorder, "clock", lambda: now[0])
+    seconds, call = recorder.time_kernels(replace(compiled, program=Clocked()), buffers)
+    assert len(costs) >= 24 and [*seconds, call] == pytest.approx([*costs, 26e-6])
+
+
+def test_the_times_add_up_to_the_real_step(deep_step, monkeypatch):
+    """The very runs that the page timed are timed from within too, so no load can tell them apart."""
+    compiled, buffers = deep_step
+    count, wholes = len(compiled.plan.kernels), []
+
+    class Watched:
+        def run(self, arrays, start, stop):
+            before = time.thread_time()
+            code = compiled.program.run(arrays, start, stop)
+            wholes.extend([time.thread_time() - before] * (stop - start == count))
+            return code
+
+    monkeypatch.setattr(recorder, "clock", time.thread_time)
+    seconds, call = recorder.time_kernels(replace(compiled, program=Watched()), buffers)
+    assert min(wholes) * 0.999 <= sum(seconds) + call < 2 * min(wholes)
+
+
+def test_rewrites_are_true_for_any_value_of_their_letters():
+    x, w = rows(), Tensor(np.ones((4, 5)), requires_grad=True)
+    labels = (Tensor([0, 9, 2]) & 3).clip(0, 4) * 1
+    with uop_ir.record_rewrites() as firings:
+        (-(-(x @ w).relu()) * -Tensor.ones(1).reshape(1, 1)).cross_entropy(labels).backward()
+        uop_ir.simplify([w.grad.uop])
+    rng, spelled = np.random.default_rng(0), []
+    for law in map(rewrites.law_of, firings):
+        before, after, _ = rewrites.spell(law)
+        assert before != after and "…" not in before + after
+        params = [u for u in uop_ir.toposort(law.letters) if u.op is uop_ir.Op.PARAM]
+        values = {p: UOp.array(rng.integers(-3, 9, p.shape).astype(p.dtype.numpy)) for p in params}
+        np.testing.assert_array_equal(
+            *uop_ir.evaluate(uop_ir.substitute([law.before, law.after], values))
+        )
+        spelled.append((before, after))
+    assert ("where(cmpeq(max(a, 0.0), 0.0), 0.0, a)", "max(a, 0.0)") in spelled
+    assert len(set(spelled)) > 8
 
 
 def test_cuts_have_reasons_and_each_kernel_its_own_code():
@@ -160,6 +296,23 @@ def test_a_uir_file_keeps_its_names():
     assert main(["explain", "double.uir"]) == 0
     boxes = [box for k in steps_in("double.html")[0]["kernels"] for box in k["boxes"]]
     assert {"%x", "%twice"} <= {box.get("name", box["label"]) for box in boxes}
+    assert ("add", "forward", "%twice = add %v %v") in made_by(steps_in("double.html")[0])[0]
+
+
+def test_a_simplify_case_shows_its_rewrites():
+    Path("case.uir").write_text("%x = param 0 dtype=i32\n%low = and %x 7\n%out = cmplt %low 8")
+    assert main(["explain", "case.uir", "-o", "page.html"]) == 0
+    (step,) = steps_in()
+    assert ["cmplt(a, 8)", "True", "a: i32 from 0 to 7", 1] in examples_in(step)
+    assert not step["kernels"] and "cmplt" not in step["source"]
+
+
+@pytest.mark.parametrize("text", [b"def f(:\n", b"x = 1\0\n", b"print('caf\xe9')\n"])
+def test_a_script_that_does_not_compile_leaves_an_earlier_page_alone(text, capsys):
+    Path("page.html").write_text("old")
+    Path("broken.py").write_bytes(text)
+    assert main(["explain", "broken.py", "-o", "page.html"]) == 1
+    assert "Error" in capsys.readouterr().err and Path("page.html").read_text() == "old"
 
 
 def test_a_failed_assert_still_gives_a_page(capsys):
@@ -214,7 +367,7 @@ if __name__ == "__main__":
         ("sys.exit(7)", 7, "1 step"),
         ("sys.exit('no data')", 1, "no data"),
         ("raise KeyboardInterrupt", 130, "1 step"),
-        ("open('absent')", 1, 'last):\n  File "script.py", line 12'),
+        ("open('absent')", 1, 'last):\n  File "FOLDER/script.py", line 12'),
     ],
 )
 def test_a_script_runs_as_under_python(ending, status, said, tmp_path, capsys):
@@ -223,7 +376,7 @@ def test_a_script_runs_as_under_python(ending, status, said, tmp_path, capsys):
     before = sys.argv[:], sys.path[:]
     assert main(["explain", "script.py", "-o", "page.html", "--args", "-o", "2"]) == status
     out, err = capsys.readouterr()
-    assert out == "['-o', '2'] 9.0\n" and said in err
+    assert out == "['-o', '2'] 9.0\n" and said.replace("FOLDER", str(tmp_path)) in err
     (step,) = steps_in(tmp_path / "page.html")
     assert (step["place"], step["swapped"]) == (
         "script.py:11",

@@ -103,6 +103,7 @@ def test_a_click_in_any_view_selects_in_all(visit, mlp):
 
     # Dots overlap, so the one that is meant is whichever is on top.
     page.click(f'.row[data-kernel="{first}"]')
+    page.locator("#roofline").scroll_into_view_if_needed()
     box = page.locator(f'#roofline circle[data-kernel="{third}"]').bounding_box()
     x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
     on_top = page.evaluate(f"document.elementFromPoint({x}, {y}).dataset.kernel")
@@ -131,7 +132,7 @@ def test_the_controls(visit, mlp):
     assert selected(page) == ranking[1]
     page.fill("#filter", "sqrt")
     listed = page.locator(".row .ops").all_text_contents()
-    assert 0 < len(listed) < len(ranking) and all("sqrt" in ops for ops in listed)
+    assert 0 < len(listed) < len(ranking) and all("Adam" in ops for ops in listed)
     assert page.locator("#strip .faded").count() == len(ranking) - len(listed)
 
     boxes = page.locator(".box").count()
@@ -150,6 +151,101 @@ def test_the_controls(visit, mlp):
     assert "uop_run" in page.inner_text("#source")
     page.select_option("#steps", index=page.locator("#steps option").count() - 1)
     assert 0 < page.locator(".row").count() < len(ranking)
+
+
+def listed(page):
+    return page.locator(".row").evaluate_all("rows => rows.map((row) => +row.dataset.kernel)")
+
+
+def test_lines_share_the_time_and_lead_to_their_kernels(visit, mlp):
+    page = visit(mlp, "#0/")
+    shares = [float(text[:-1]) for text in page.locator(".line b").all_inner_texts() if text]
+    assert len(shares) >= 3 and sum(shares) == pytest.approx(100, abs=0.1 * len(shares))
+    assert {*page.locator(".row .phase").all_inner_texts()} == {"forward", "backward", "update"}
+    everything = listed(page)
+    for word in ("matmul", "relu", "backward"):
+        page.fill("#filter", word)
+        assert 0 < len(listed(page)) < len(everything)
+        assert all(word in text for text in page.locator(".row").all_inner_texts())
+
+    line = page.locator("button.line", has_text=".step(")
+    line.click()
+    assert all("update" in text for text in page.locator(".row").all_inner_texts())
+    assert line.get_attribute("data-place") in page.inner_text("#made")
+    assert "selected" in line.get_attribute("class")
+    page.locator(".box.selected.compute").last.hover()
+    assert f"update: {line.get_attribute('data-place')}" in page.inner_text("#tip")
+    line.click()
+    assert listed(page) == everything
+
+
+def test_a_kernel_has_its_schedule_and_its_limit(visit, mlp):
+    page = visit(mlp, "#0/")
+    # With fixed roofs and times, what is said cannot depend on the machine.
+    said = page.evaluate("""() => {
+        const kernel = (flops, bytes, seconds) => ({ flops, bytes, seconds });
+        const kernels = [kernel(5e7, 1e6, 1e-3), kernel(1e6, 8e6, 1e-3), kernel(5e5, 1e4, 1e-3)];
+        const step = { kernels, roofs: { flops: 1e11, bytes: 1e10 } };
+        return kernels.map((k) => html("p", {}, limitOf(step, k)).textContent);
+    }""")
+    assert said[0].startswith("Arithmetic limits it") and "50%" in said[0]
+    assert said[1].startswith("Memory limits it") and "80%" in said[1]
+    assert said[2].startswith("Neither")
+    assert "FLOP per byte" in page.inner_text("#limit")
+    schedules = page.evaluate("state.kernel.schedules")
+    assert page.locator(".schedule").all_text_contents() == schedules
+
+
+def test_focus_follows_the_selection_and_arrows_stay_where_they_belong(visit, mlp):
+    page = visit(mlp, "#0/2")
+
+    def chosen():
+        return int(page.get_attribute(".row.selected", "data-kernel"))
+
+    def is_focused(selector):
+        return page.evaluate(f"document.activeElement.matches('{selector}')")
+
+    for key, number in [("ArrowRight", 3), ("ArrowDown", 4), ("k", 3), ("Enter", 3)]:
+        page.keyboard.press(key)
+        assert chosen() == number and is_focused(".row.selected")
+    page.locator("#detail .links .chip:not(.selected)").first.click()
+    assert is_focused(".row.selected")
+    number = chosen()
+    for place in ("#graph", "#code-source", "#python"):
+        page.click(place, position={"x": 3, "y": 3})
+        number = chosen()
+        page.keyboard.press("ArrowRight")
+        assert chosen() == number and is_focused(place)
+    page.focus("#steps")
+    page.keyboard.press("ArrowDown")
+    assert is_focused("#steps") and "#1/" in page.url
+
+
+CUT_OFF = """[...document.querySelectorAll(
+    "header select, .bar > *, #totals div, #roofline text")].filter((part) => {
+    const [box, room] = [part, part.closest(".panel, body")].map((x) => x.getBoundingClientRect());
+    const squeezed = part.matches("button, select:not(#steps)") && part.scrollWidth > box.width + 1;
+    return box.width && (squeezed || box.left < room.left || box.right > room.right
+        || box.top < room.top || box.bottom > room.bottom);
+}).map((part) => part.outerHTML)"""
+
+
+@pytest.mark.parametrize("width", [390, 1120, 1440])
+def test_controls_are_whole_and_enlarge_has_a_way_back(visit, mlp, width):
+    page = visit(mlp, "#0/")
+    page.click("#text-panel .enlarge")
+    page.set_viewport_size({"width": width, "height": 800})
+    assert page.evaluate(CUT_OFF) == [] and not page.is_visible("#graph")
+    page.get_by_role("button", name="Restore").click()
+    assert page.evaluate(CUT_OFF) == [] and page.is_visible("#graph")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    labels = page.locator("#roofline text")
+    assert min(label.bounding_box()["height"] for label in labels.all()) >= 12
+    text = " ".join(labels.all_text_contents())
+    assert "memory: " in text and "arithmetic: " in text
+    page.click("#graph-panel .enlarge")
+    page.keyboard.press("Escape")
+    assert page.is_visible("#code")
 
 
 def test_the_gpt_step(visit, tmp_path):
@@ -194,10 +290,10 @@ def test_a_users_text_is_shown_as_it_is(visit, tmp_path):
     with uop_ir.explain(tmp_path / "page.html", title=MARKUP), with_notes(mark):
         (Tensor([1.0, 2.0]) * 2).realize()  # <b id=mine>
     page = visit(tmp_path / "page.html")
-    page.hover("#strip div")
-    for place in ("title", "#title", ".row .ops", ".reason", "#tip"):
+    for place in ("title", "#title", ".reason >> nth=0", ".reason >> nth=-1"):
         assert MARKUP in page.text_content(place)
-    assert "# <b id=mine>" in page.text_content("#steps")
+    for place in ("#steps", "#python"):
+        assert "# <b id=mine>" in page.text_content(place)
     assert page.locator("#mine").count() == 0
 
 
@@ -216,6 +312,14 @@ def test_pages_with_little_to_show(visit, tmp_path):
     page = visit(tmp_path / "fault.html")
     assert "failed a check" in page.inner_text("#notice") and "NaN" not in page.inner_text("main")
 
-    (tmp_path / "folded.uir").write_text("%ok = assert 1 1")
+    (tmp_path / "folded.uir").write_text("%two = add 1 1\n%ok = assert %two 2")
     assert main(["explain", str(tmp_path / "folded.uir"), "-o", str(tmp_path / "folded.html")]) == 0
-    assert "No work was left" in visit(tmp_path / "folded.html").inner_text("#list")
+    page = visit(tmp_path / "folded.html")
+    assert "No work was left" in page.inner_text("#notice")
+    assert "add(1, 1)\t→\t2" in page.inner_text("#rewrites") and page.is_visible("#rewrites")
+
+    (tmp_path / "case.uir").write_text("%x = param 0 dtype=i32\n%out = mul %x 1")
+    assert main(["explain", str(tmp_path / "case.uir"), "-o", str(tmp_path / "case.html")]) == 0
+    page = visit(tmp_path / "case.html")
+    assert "mul(a, 1)\t→\ta" in page.inner_text("#rewrites")
+    assert "%out = mul" in page.text_content("#graph")

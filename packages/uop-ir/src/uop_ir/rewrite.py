@@ -20,6 +20,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from uop_ir.dtype import Scalar
@@ -115,6 +116,12 @@ class Firing(NamedTuple):
     after: UOp
 
 
+class Repeatable(Firing):
+    """A firing whose rule can be tried on another node, to learn what the rule depends on."""
+
+    again: Callable[[UOp], UOp | None]
+
+
 class _Log(threading.local):
     firings: list[Firing] | None = None
 
@@ -152,6 +159,12 @@ class _Rule(NamedTuple):
     action: Callable[..., UOp | None]
     wants: tuple[str, ...]
 
+    def apply(self, node: UOp, context: Context) -> UOp | None:
+        bound: dict[str, Any] = {"node": node, "context": context}
+        if not _match(self.pattern, node, bound):
+            return None
+        return self.action(*[bound[name] for name in self.wants])
+
 
 class Rules:
     """A table of rules, tried in order. Calling it with patterns makes a decorator that adds one.
@@ -177,18 +190,17 @@ class Rules:
         ops = (node.op, *[x.op for x in node.src[:4]])
         if (rules := self._by_ops.get(ops)) is None:
             rules = self._by_ops[ops] = [r for r in self._rules if _may_match(r.pattern, ops)]
-        for shape, action, wants in rules:
-            bound: dict[str, Any] = {"node": node, "context": context}
-            if not _match(shape, node, bound):
-                continue
-            result = action(*[bound[name] for name in wants])
+        for rule in rules:
+            result, action = rule.apply(node, context), rule.action
             if result is None or result is node:
                 continue
             if result.dtype is not node.dtype or result.shape != node.shape:
                 raise StageError(f"the rule {action.__name__} turned {node} into {result}")
             if _log.firings is not None:
                 reason = (action.__doc__ or "").partition("\n")[0]
-                _log.firings.append(Firing(action.__name__, reason, node, result))
+                firing = Repeatable(action.__name__, reason, node, result)
+                firing.again = partial(rule.apply, context=context)
+                _log.firings.append(firing)
             return result
         return None
 

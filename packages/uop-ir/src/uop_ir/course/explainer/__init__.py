@@ -1,7 +1,8 @@
 """One web page that shows what the compiler did with each program that ran.
 
     recorder   notes and times each program as it is about to run
-    report     turns one of those into plain data: `graphs`, `listings` and `rewrites` give parts
+    report     turns one of those into plain data: `graphs`, `lines`, `listings` and `rewrites`
+               give parts
     roofs      measures the machine, for the roofline
     document   puts the data and the files of `page/` into one file
 
@@ -20,6 +21,7 @@ from uop_ir.course.explainer.document import write_page
 from uop_ir.course.explainer.recorder import Recorder
 from uop_ir.course.explainer.report import report
 from uop_ir.driver.compiled import OBSERVERS
+from uop_ir.swap.config import EXPLAINING
 
 __all__ = ["explain"]
 
@@ -31,8 +33,9 @@ def explain(path: str | os.PathLike[str], *, title: str | None = None) -> Iterat
         with uop_ir.explain("step.html"):
             train_step(images, labels).item()
 
-    That includes programs compiled earlier, and those run by other threads. Results are not
-    changed. The page is written however the block ends.
+    That includes programs compiled earlier, and those run by other threads. A `jit`
+    function is traced once more, to learn its lines. Results are not changed. The page is
+    written however the block ends.
     """
     with recording(path, Path(path).stem if title is None else title):
         yield
@@ -42,9 +45,11 @@ def explain(path: str | os.PathLike[str], *, title: str | None = None) -> Iterat
 def recording(path: str | os.PathLike[str], title: str) -> Iterator[Recorder]:
     target, recorder = _writable(path), Recorder()
     OBSERVERS.append(recorder)
+    EXPLAINING.append(recorder)
     try:
         yield recorder
     finally:
+        EXPLAINING.remove(recorder)
         OBSERVERS.remove(recorder)
         write_page(target, title, report(recorder))
 

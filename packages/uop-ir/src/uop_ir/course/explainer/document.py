@@ -16,7 +16,7 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-_SCRIPTS = ("common", "layout", "graph", "kernels", "roofline", "code", "main")
+_SCRIPTS = ("common", "layout", "graph", "kernels", "python", "roofline", "code", "main")
 
 
 def write_page(path: Path, title: str, report: Mapping[str, Any]) -> None:

@@ -20,14 +20,20 @@ from uop_ir.walk import toposort
 Box = dict[str, Any]
 
 
-def boxes_of(notes: Sequence[Note], names: Mapping[UOp, str]) -> list[list[Box]]:
+def boxes_of(
+    notes: Sequence[Note], names: Mapping[UOp, str], origins: Mapping[UOp, int]
+) -> list[list[Box]]:
     """Each note's boxes, operands first. An entry of `src` is a (kernel, box) pair."""
     made: dict[UOp, tuple[int, int]] = {}
-    return [_boxes(number, note, made, names) for number, note in enumerate(notes)]
+    return [_boxes(number, note, made, names, origins) for number, note in enumerate(notes)]
 
 
 def _boxes(
-    number: int, note: Note, made: dict[UOp, tuple[int, int]], names: Mapping[UOp, str]
+    number: int,
+    note: Note,
+    made: dict[UOp, tuple[int, int]],
+    names: Mapping[UOp, str],
+    origins: Mapping[UOp, int],
 ) -> list[Box]:
     """One kernel's boxes. What it leaves in memory for later kernels is added to `made`."""
     reasons = dict(note.reasons)
@@ -50,9 +56,10 @@ def _boxes(
             where[node] = src[0]
         else:
             where[node] = number, len(boxes)
-            box = {"label": _label(node, names), "type": type_of(node), "kind": _kind(node)}
+            box: Box = {"label": _label(node, names), "type": type_of(node), "kind": _kind(node)}
             extras = {"why": reasons.get(node), "name": None if node.is_memory else names.get(node)}
-            boxes.append(box | {"src": src} | {k: v for k, v in extras.items() if v})
+            box |= {"src": src, "origin": origins.get(node)}
+            boxes.append(box | {k: v for k, v in extras.items() if v})
     made |= {u: at for u, at in where.items() if u in reasons or u.dtype is dtypes.void}
     return boxes
 

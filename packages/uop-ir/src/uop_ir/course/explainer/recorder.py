@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import linecache
 import os
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from time import perf_counter as clock
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from uop_ir.swap.config import KINDS, Given
 from uop_ir.swap.registry import load_stage
 
 LEAST_TRIALS, MOST_TRIALS, TRIAL_SECONDS = 3, 30, 0.5
+SHORTEST = 2e-8  # seconds, for a kernel that is lost in the noise of its call
 _OUR_PACKAGES = ("uop_ir", "uop_tensor", "contextlib")
 
 
@@ -42,6 +44,7 @@ class Step:
     line: str
     runs: int = 0
     seconds: Sequence[float] = ()
+    call_seconds: float = 0.0
     fault: str = ""
 
 
@@ -59,25 +62,45 @@ class Recorder:
                 step = Step(compiled, _stages_of(compiled), *_users_line())
             if not step.seconds:
                 try:
-                    step.seconds = time_kernels(compiled, buffers)
+                    step.seconds, step.call_seconds = time_kernels(compiled, buffers)
                 except FaultError as fault:  # the run itself is about to raise it
                     step.fault = str(fault)
             step.runs += 1
             self.steps[compiled] = step
 
 
-def time_kernels(compiled: Compiled, buffers: Sequence[NDArray[Any]]) -> list[float]:
-    """Each kernel's best time in a few trials, which leave `buffers` as they are."""
-    written = {kernel.args[k] for kernel in compiled.plan.kernels for k in kernel.written}
-    arrays = [aligned_copy(array) if k in written else array for k, array in enumerate(buffers)]
+def time_kernels(compiled: Compiled, buffers: Sequence[NDArray[Any]]) -> tuple[list[float], float]:
+    """Each kernel's time within a whole run, and the cost of a call. `buffers` stay as they are.
+
+    A kernel can only be timed by a call of its own, which may cost more than the kernel does. So a
+    call that runs nothing is timed too, and taken off. What is left says how the kernels share the
+    time of one call that runs them all.
+    """
+    kernels = compiled.plan.kernels
+    written = {kernel.args[k] for kernel in kernels for k in kernel.written}
+    copies = [aligned_copy(array) if k in written else array for k, array in enumerate(buffers)]
+    arrays, count = [*copies, *compiled.constants], len(kernels)
+
+    def timed(ranges: Sequence[tuple[int, int]]) -> list[float]:
+        for copy, original in zip(copies, buffers, strict=True):
+            if copy is not original:
+                copy[...] = original
+        marks = [clock()]
+        for start, stop in ranges:
+            if (code := compiled.program.run(arrays, start, stop)) != -1:
+                raise compiled._fault(code)
+            marks.append(clock())
+        return [end - start for start, end in itertools.pairwise(marks)]
+
+    nothing = count, count
     trials: list[list[float]] = []
-    deadline = time.perf_counter() + TRIAL_SECONDS
-    while len(trials) < (MOST_TRIALS if time.perf_counter() < deadline else LEAST_TRIALS):
-        for array, original in zip(arrays, buffers, strict=True):
-            if array is not original:
-                array[...] = original
-        trials.append([timing.seconds for timing in compiled.profile(arrays)])
-    return [min(times) for times in zip(*trials, strict=True)]
+    deadline = clock() + TRIAL_SECONDS
+    while len(trials) < (MOST_TRIALS if clock() < deadline else LEAST_TRIALS):
+        *_, call, whole = timed([nothing, nothing, nothing, (0, count)])  # the first calls are cold
+        trials.append([call, whole, *timed([nothing, *((k, k + 1) for k in range(count))])[1:]])
+    call, whole, *alone = map(min, zip(*trials, strict=True))
+    net = [max(seconds - call, SHORTEST) for seconds in alone]
+    return [max(whole - call, SHORTEST) * seconds / sum(net) for seconds in net], call
 
 
 def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:

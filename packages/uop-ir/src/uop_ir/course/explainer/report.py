@@ -1,16 +1,19 @@
 """What was recorded, as the plain data that the page is drawn from.
 
-A program may have been compiled long before anyone asked about it. So its rewrites are found by
-preparing its graph once more, under the settings that it was compiled with.
+A program may have been compiled long before anyone asked about it. So its rewrites, and the line
+behind each node, are found by preparing and cutting its graph once more, under the settings that
+it was compiled with.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from uop_ir.course.explainer.graphs import boxes_of
+from uop_ir.course.explainer.lines import Lines, is_matmul
 from uop_ir.course.explainer.listings import listings_of
 from uop_ir.course.explainer.recorder import Recorder, Step
 from uop_ir.course.explainer.rewrites import rules_fired
@@ -19,10 +22,13 @@ from uop_ir.driver.compiled import Compiled
 from uop_ir.driver.pipeline import arrays_as_buffers, prepare
 from uop_ir.node import UOp
 from uop_ir.ops import ELEMENTWISE_OPS, Op
+from uop_ir.origins import Origins
 from uop_ir.plan import Kernel, Note, Plan
 from uop_ir.rewrite import record_rewrites
-from uop_ir.swap.config import KINDS, options
+from uop_ir.swap.boundary import call_stage, simplify
+from uop_ir.swap.config import KINDS, options, settings
 from uop_ir.swap.registry import declared_ops, stage
+from uop_ir.text.printer import format_uir
 from uop_ir.walk import toposort
 
 MOST_STEPS = 24  # A large one adds about a megabyte to the page.
@@ -40,25 +46,50 @@ def report(recorder: Recorder) -> dict[str, Any]:
     }
 
 
-def _step(step: Step, names: Mapping[UOp, str]) -> dict[str, Any]:
-    compiled, plan, context = step.compiled, step.compiled.plan, step.compiled.context
-    first: dict[tuple[tuple[UOp, ...], ...], Kernel] = {}
-    for kernel in plan.kernels:
-        first.setdefault((kernel.params, kernel.body), kernel)
-    listing = {key: k for k, key in enumerate(first)}
-    as_when_made = options(**step.stages, numerics=context.numerics, opt=context.opt, debug=0)
-    with as_when_made, record_rewrites(private=True) as firings:
-        whole, _ = arrays_as_buffers(compiled.graph)
-        graph = prepare(whole, context, declared_ops(stage("kernelizer")))
-        rewrites = rules_fired(firings)
-        listings = listings_of(list(first.values()), compiled)
+def simplification(out: UOp, names: Mapping[UOp, str]) -> dict[str, Any]:
+    """The report on a value that is only simplified: a step with rewrites, and no kernel."""
+    with options(numerics="exact"), record_rewrites(private=True) as firings:
+        (simpler,) = simplify([out])
+    step = {
+        **dict.fromkeys(("place", "line", "fault"), ""),
+        **dict.fromkeys(("kernels", "listings", "origins", "files"), ()),
+        "swapped": _swapped(settings()),
+        "uncut": boxes_of([Note(nodes=(out,))], names, {})[0],
+        "source": format_uir(simpler),
+        "rewrites": rules_fired(firings),
+    }
+    return {"steps": [step], "omitted": 0}
 
-    chosen = {kind: getattr(compiled._settings, kind, "default") for kind in KINDS}
-    boxes = boxes_of([kernel.note for kernel in plan.kernels], names)
+
+def _step(step: Step, names: Mapping[UOp, str]) -> dict[str, Any]:
+    compiled, context = step.compiled, step.compiled.context
+    origins = Origins(compiled.graph.origins or {})
+    origins.claim(compiled.graph.roots, None)
+    as_when_made = options(**step.stages, numerics=context.numerics, opt=context.opt, debug=0)
+    with as_when_made:
+        with origins.following():
+            with record_rewrites(private=True) as firings:
+                whole, _ = arrays_as_buffers(compiled.graph)
+                graph = prepare(whole, context, declared_ops(stage("kernelizer")))
+            plan = _with_notes(compiled.plan, call_stage("kernelizer", graph, context).kernels)
+        first: dict[tuple[tuple[UOp, ...], ...], Kernel] = {}
+        for kernel in plan.kernels:
+            first.setdefault((kernel.params, kernel.body), kernel)
+        listings = listings_of(list(first.values()), compiled)
+    listing = {key: k for k, key in enumerate(first)}
+    notes = [kernel.note for kernel in plan.kernels]
+    # With no kernel, the graph is drawn as it was written. With no nodes in the notes, it is uncut.
+    roots = graph.roots if plan.kernels else compiled.graph.roots
+    drawn = notes if any(note.nodes for note in notes) else [Note(nodes=roots)]
+    lines = Lines([node for note in drawn for node in note.nodes], origins)
+    boxes = boxes_of(notes, names, lines.numbers)
     kernels = [
         {
             "name": kernel.name,
             "ops": kernel.note.ops,
+            "matmul": any(map(is_matmul, kernel.note.nodes)),
+            "made": lines.shares(kernel.note.nodes),
+            "schedules": getattr(kernel.note, "schedules", ()),
             "flops": int(kernel.note.flops) or _count_flops(kernel),
             "bytes": sum(p.size * p.dtype.itemsize for p in kernel.params),
             "seconds": step.seconds[k] if step.seconds else 0.0,
@@ -73,20 +104,34 @@ def _step(step: Step, names: Mapping[UOp, str]) -> dict[str, Any]:
         "place": step.place,
         "line": step.line,
         "runs": step.runs,
+        "call": step.call_seconds,
         "fault": step.fault,
         "numerics": context.numerics,
         "opt": context.opt,
         "threads": context.threads,
-        "swapped": {kind: str(choice) for kind, choice in chosen.items() if choice != "default"},
+        "swapped": _swapped(compiled._settings),
         "temporaries": sum(s.size * s.dtype.itemsize for s in plan.buffers if s.slot is None),
         "kernels": kernels,
-        # If the kernelizer does not say which nodes a kernel computes, the graph is drawn uncut.
-        "uncut": None if any(boxes) else boxes_of([Note(nodes=graph.roots)], names)[0],
+        "uncut": None if drawn is notes else boxes_of(drawn, names, lines.numbers)[0],
+        **lines.tables(),
         "listings": listings,
         "source": compiled.source,
-        "rewrites": rewrites,
+        "rewrites": rules_fired(firings),
         "roofs": measure_roofs(context.threads) if step.seconds else None,
     }
+
+
+def _with_notes(plan: Plan, again: Sequence[Kernel]) -> Plan:
+    """`plan` with the notes that were just made, unless the kernelizer has cut it otherwise."""
+    if [kernel.name for kernel in again] != [kernel.name for kernel in plan.kernels]:
+        return plan
+    pairs = zip(plan.kernels, again, strict=True)
+    return replace(plan, kernels=tuple(replace(old, note=new.note) for old, new in pairs))
+
+
+def _swapped(chosen: object) -> dict[str, str]:
+    choices = {kind: getattr(chosen, kind, "default") for kind in KINDS}
+    return {kind: str(choice) for kind, choice in choices.items() if choice != "default"}
 
 
 def _count_flops(kernel: Kernel) -> int:

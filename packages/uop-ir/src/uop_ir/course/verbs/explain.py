@@ -1,8 +1,9 @@
 """Run a .uir program or a Python script, and write a web page of what the compiler did.
 
-The page shows the graph cut into kernels and the reasons, each kernel's loops and C, the rewrites,
-the kernels' times and a roofline. It is one file, and uses no network. It is written even if the
-program fails; the exit status is then the program's.
+The page shows the graph cut into kernels and the reasons, each kernel's lines, schedule, loops and
+C, the rewrites, the times and a roofline. It is one file, and uses no network. It is written even
+if the program fails; the exit status is then the program's. A .uir file that only defines %out is
+simplified, and its rewrites are shown.
 
 examples:
     uop explain program.uir -o program.html
@@ -16,11 +17,16 @@ import os
 import runpy
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import uop_ir
-from uop_ir.cli.program import on_program
+from uop_ir.cli.program import named_value, on_program
 from uop_ir.errors import FaultError, UopError
+from uop_ir.graph import Graph
+from uop_ir.loops import lower_loops
+from uop_ir.node import UOp
+from uop_ir.origins import Origin, Origins
 from uop_ir.text.module import Module
 
 
@@ -51,12 +57,16 @@ def run(args: argparse.Namespace) -> int:
 def _explain_program(module: Module, args: argparse.Namespace) -> int:
     from uop_ir.course.explainer import recording
 
+    names = {node: f"%{name}" for name, node in reversed([*module.names.items()])}
     asserts = module.asserts
     if not (roots := [*asserts.values(), *dict.fromkeys(module.checks + module.outputs)]):
-        raise UopError(f"{module.file} writes no buffer and has no assert, so nothing would run")
-    compiled, status = uop_ir.compile(module.graph(roots)), 0
+        return _explain_rewrites(module, names, args.output)
+    origins = _origins_in(module)
+    with origins.following():
+        graph = module.graph(roots)
+    compiled, status = uop_ir.compile(replace(graph, origins=origins)), 0
     with recording(args.output, os.path.basename(module.file)) as recorder:
-        recorder.names = {node: f"%{name}" for name, node in reversed([*module.names.items()])}
+        recorder.names = names
         try:
             compiled.run(module.arrays())
         except FaultError as fault:
@@ -71,11 +81,44 @@ def _explain_program(module: Module, args: argparse.Namespace) -> int:
     return status
 
 
+def _origins_in(module: Module) -> Origins:
+    origins = Origins()
+    for node in module.names.values():
+        if (line := module._origins.get(node)) is not None:
+            origin = Origin(line.op, ((line.file, line.line),))
+            origins.claim(
+                [node], origin._replace(phase="backward") if line.op == "gradient" else origin
+            )
+    return origins
+
+
+def _explain_rewrites(module: Module, names: dict[UOp, str], output: str) -> int:
+    """A case for `uop simplify` runs nothing. What happens to it is its rewrites."""
+    from uop_ir.course.explainer.document import write_page
+    from uop_ir.course.explainer.report import simplification
+
+    if "out" not in module.names:
+        raise UopError(
+            f"{module.file} writes no buffer and has no assert, so nothing would run; "
+            "to see a value's rewrites, name it %out"
+        )
+    named_value(module, "out")  # raises unless it is a value
+    (out,) = lower_loops(Graph(module.buffers, (module["out"],)), others=module.nodes).roots
+    report = simplification(out, names)
+    write_page(Path(output), os.path.basename(module.file), report)
+    fired = sum(rule["count"] for rule in report["steps"][0]["rewrites"])
+    print(f"wrote {output}: {_count(fired, 'rewrite')}", file=sys.stderr)
+    return 0
+
+
 def _explain_script(args: argparse.Namespace) -> int:
     from uop_ir.course.explainer import recording
 
-    with open(args.file, "rb"):  # a missing script is no reason to replace a page
-        pass
+    try:  # A script that cannot start is no reason to replace a page.
+        compile(Path(args.file).read_bytes(), args.file, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:  # before Python 3.12, a null byte is the latter
+        traceback.print_exception(type(error), error, None)
+        return 1
     with recording(args.output, os.path.basename(args.file)) as recorder:
         status = _run_script(args.file, args.args)
     hint = "" if recorder.steps else "; a tensor is computed only when it is realized or read"
@@ -86,7 +129,7 @@ def _explain_script(args: argparse.Namespace) -> int:
 def _run_script(file: str, arguments: list[str]) -> int:
     """Do as `python file arguments` would, and return its exit status."""
     saved = sys.argv, sys.path[:]
-    sys.argv = [file, *arguments]
+    sys.argv, file = [file, *arguments], os.path.abspath(file)  # it may change its folder
     sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
     try:
         runpy.run_path(file, run_name="__main__")

@@ -33,11 +33,12 @@ function drawCode(step, kernel) {
 function drawRewrites(step) {
   const total = sum(step.rewrites.map((rule) => rule.count));
   byId("tab-rewrites").textContent = `Rewrites (${total.toLocaleString("en")})`;
+  const unfolded = step.rewrites.length < 4 || !step.kernels.length;
   const rules = step.rewrites.map(({ rule, reason, count: fired, examples }) => {
     const others = fired - sum(examples.map((example) => example[3]));
-    const rows = examples.map(([before, after, type, times]) =>
-      tableRow([`${times}×`, before, "→", after, type]));
-    return html("details", { open: step.rewrites.length < 4 ? "" : undefined },
+    const rows = examples.map(([before, after, letters, times]) =>
+      tableRow([`${times}×`, before, "→", after, letters]));
+    return html("details", { open: unfolded ? "" : undefined },
       html("summary", {}, html("b", {}, `${fired}×`), html("code", {}, rule), reason),
       html("table", {}, rows),
       others > 0 && html("p", {}, `and ${others} more`));

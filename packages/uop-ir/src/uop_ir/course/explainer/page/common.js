@@ -47,10 +47,16 @@ function scaled(x, units) {
   return `${rounded(x / 1000 ** k)} ${units[k]}`;
 }
 
-const timeText = (seconds) => (seconds ? scaled(seconds * 1e6, ["µs", "ms", "s"]) : "–");
+const timeText = (seconds) => (seconds ? scaled(seconds * 1e9, ["ns", "µs", "ms", "s"]) : "–");
 const bytesText = (bytes) => scaled(bytes, ["B", "kB", "MB", "GB"]);
 const flopsText = (flops) => scaled(flops, ["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP"]);
 const rateText = (amount, seconds) => (amount && seconds ? rounded(amount / seconds / 1e9) : "–");
+
+// Scrolls a panel, and never the page, so that one of its rows can be seen.
+function keepInView(panel, row) {
+  const [offset, room] = [row?.offsetTop - panel.scrollTop, panel.clientHeight - row?.offsetHeight];
+  if (offset < 0 || offset > room) panel.scrollTop = row.offsetTop - room / 2;
+}
 
 const tableRow = (cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell)));
 

@@ -40,7 +40,8 @@ function boxesOf(kernels, kernel, known) {
       continue;
     }
     const label = op.name ? `${op.name} = ${op.label}` : op.label;
-    boxes.push(makeBox(kernel, label, op.type, { op, index, inputs }));
+    const line = state.step.origins[op.origin]?.lines[0]?.[1];
+    boxes.push(makeBox(kernel, label, line ? `${op.type} · line ${line}` : op.type, { op, index, inputs }));
     own[index] = [boxes.at(-1)];
   }
   return [...stubs.values(), ...boxes];
@@ -50,7 +51,7 @@ function makeFrame(kernel, boxes) {
   const inside = new Set(boxes);
   for (const box of boxes) box.parents = box.inputs.filter((input) => inside.has(input));
   const size = layOut(boxes, 12, 14);
-  const title = kernel.uncut ? "all kernels" : shorten(titleOf(kernel), 40);
+  const title = kernel.uncut ? "the program" : shorten(titleOf(kernel), 40);
   const width = Math.max(size.width + 2 * PADDING, textWidth(title) + PADDING);
   const height = size.height + HEADING + 2 * PADDING;
   const frame = { kernel, title, boxes, width, height, inset: (width - size.width) / 2 };
@@ -99,6 +100,11 @@ function drawEdge(from, to) {
   });
 }
 
+function tipOf({ label, type, origin, why }) {
+  const made = origin !== null && originText(state.step, state.step.origins[origin]);
+  return [`${label}  ${type}`, made, why && `Stored, because ${why}.`].filter(Boolean).join("\n");
+}
+
 function drawBox(box) {
   const { op, width, height } = box;
   const attributes = {
@@ -106,7 +112,7 @@ function drawBox(box) {
     transform: `translate(${box.x},${box.y})`,
     ...marksOf(box.kernel),
     "data-box": box.index,
-    "data-tip": op && `${op.label}  ${op.type}${op.why ? `\nStored, because ${op.why}.` : ""}`,
+    "data-tip": op && tipOf(op),
   };
   return svg("g", attributes,
     svg("rect", { x: -width / 2, width, height, rx: op?.kind === "memory" ? 1 : 7 }),
@@ -146,8 +152,11 @@ function drawGraph(step, selected) {
   view.drawing.classList.toggle("crowded", frames.length > CROWD);
   replace("graph", view.drawing);
   byId("scope").disabled = Boolean(uncut);
-  byId("graph-hint").textContent = uncut
+  const whyUncut = step.kernels.length
     ? "The kernelizer's notes name no nodes, so the graph is drawn uncut."
+    : "This is the graph as it was written, before the rewrites.";
+  byId("graph-hint").textContent = uncut
+    ? whyUncut
     : "Drag to pan. Solid boxes are stored; dashed ones are other kernels'." +
       (frames.length > CROWD ? " Long edges: selected kernel only." : "");
   setZoom(clamp(fittingZoom(), 0.75, 1.1));

@@ -6,6 +6,9 @@ const GUTTER = 46;
 const shareText = (step, seconds) =>
   step.seconds ? `${((100 * seconds) / step.seconds).toFixed(1)}%` : "–";
 
+const durationOf = ({ brief, seconds }) =>
+  brief ? `< ${timeText(RESOLUTION * state.step.call)}` : timeText(seconds);
+
 function drawStrip(step) {
   replace("strip", step.kernels.map((kernel) => {
     const share = step.seconds ? kernel.seconds / step.seconds : 1 / step.kernels.length;
@@ -16,9 +19,23 @@ function drawStrip(step) {
   replace("ruler", (step.seconds ? marks : ["not timed"]).map((text) => html("span", {}, text)));
 }
 
+// A word is looked for in all that names a kernel. One such as `model.py:7` is a whole line.
 function matchesFilter(kernel) {
-  const text = `${titleOf(kernel)} ${kernel.ops}`.toLowerCase();
-  return byId("filter").value.toLowerCase().split(/\s+/).every((word) => text.includes(word));
+  const words = byId("filter").value.toLowerCase().split(/\s+/);
+  return words.every((word) => kernel.words.includes(/:\d+$/.test(word) ? `${word} ` : word));
+}
+
+// The user's ops, if they are known, and otherwise the IR's.
+function summaryOf(step, kernel) {
+  const ops = originsOf(step, kernel).map((origin) => origin.op);
+  const all = kernel.matmul ? ["matmul", ...ops] : ops;
+  return ops.length ? [...new Set(all)].join(", ") : kernel.ops;
+}
+
+function wordsOf(step, kernel) {
+  const places = originsOf(step, kernel).flatMap(({ lines }) => lines);
+  const words = [titleOf(kernel), kernel.ops, summaryOf(step, kernel), ...phasesOf(step, kernel)];
+  return [...words, ...places.map((place) => placeText(step, place)), ""].join(" ").toLowerCase();
 }
 
 // Returns the kernels that are listed, in the list's order.
@@ -28,11 +45,12 @@ function drawList(step) {
   const slowest = largest(step.kernels.map((kernel) => kernel.seconds)) || 1;
   const rows = listed.map((kernel) =>
     html("button", { class: "row", ...standsFor(kernel), "data-tip": "" },
-      html("span", { class: "name" }, titleOf(kernel)),
-      html("span", { class: "time" }, timeText(kernel.seconds)),
-      html("span", { class: "ops" }, kernel.ops),
+      html("span", {},
+        html("span", { class: "name" }, titleOf(kernel)), phasesOf(step, kernel).map(phaseTag)),
+      html("span", { class: "time" }, durationOf(kernel)),
+      html("span", { class: "ops" }, summaryOf(step, kernel)),
       html("span", { class: "meter", "--share": `${(100 * kernel.seconds) / slowest}%` })));
-  const none = step.kernels.length ? "No kernel matches." : "No work was left for a kernel.";
+  const none = "No kernel matches.";
   replace("list", rows.length ? [drawArcs(step, listed), ...rows] : html("p", {}, none));
   for (const segment of byId("strip").children) {
     segment.classList.toggle("faded", !matchesFilter(step.kernels[segment.dataset.kernel]));
@@ -67,17 +85,22 @@ function drawDetail(step, kernel) {
       html("h3", {}, title), numbers.map((k) => chip(step.kernels[k], String(k))));
   replace("detail",
     html("dl", {}, figures([
-      [timeText(kernel.seconds), "time"],
+      [durationOf(kernel), "time"],
       [shareText(step, kernel.seconds), "of the step"],
-      [rateText(kernel.flops, kernel.seconds), "GFLOP/s"],
-      [rateText(kernel.bytes, kernel.seconds), "GB/s"],
+      [rateText(kernel.flops, !kernel.brief && kernel.seconds), "GFLOP/s"],
+      [rateText(kernel.bytes, !kernel.brief && kernel.seconds), "GB/s"],
     ])),
+    html("p", { id: "limit" }, limitOf(step, kernel)),
+    drawOrigins(step, kernel),
+    kernel.schedules.length > 0 && html("h3", {}, "Schedule"),
+    kernel.schedules.map((text) => html("p", { class: "schedule" }, text)),
     html("h3", {}, "Why it is cut here"),
     reasonsOf(step, kernel),
     links("Reads from", kernel.needs),
     links("Read by", kernel.feeds),
     twins.length > 1 && links(`Same code, ${together} in all`, twins.map((twin) => twin.number)),
     html("h3", {}, `${work} on ${bytesText(kernel.bytes)}`),
+    html("p", { class: "reason" }, kernel.ops),
     html("table", {}, kernel.params.map((cells, k) => tableRow([`b${k}`, ...cells]))));
   byId("detail").scrollTop = 0;
 }
