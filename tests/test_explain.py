@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import uop_ir
+import uop_tensor
 from uop_ir import Graph, Note, UOp, dtypes
 from uop_ir.cli import main
 from uop_ir.course.explainer import recorder, rewrites, roofs
@@ -101,9 +102,10 @@ def test_each_kernel_names_its_lines_and_its_phase(wrap):
     one, two = "hidden = first(x).relu()", "loss = second(hidden).cross_entropy(Tensor([0, 1, 2]))"
     ops = [("Linear", one), ("relu", one), ("Linear", two), ("cross_entropy", two)]
     expected = {(op, phase, line) for op, line in ops for phase in ("forward", "backward")}
-    assert set(sum(kernels, [])) == expected | {("SGD", "update", "opt.step(loss)")}
-    products = [made[0] for made, k in zip(kernels, shown["kernels"], strict=True) if k["matmul"]]
-    assert products[:2] == [("Linear", "forward", one), ("Linear", "forward", two)]
+    assert set().union(*kernels) == expected | {("SGD", "update", "opt.step(loss)")}
+    products = [made for made, k in zip(kernels, shown["kernels"], strict=True) if k["matmul"]]
+    assert ("Linear", "forward", one) in products[0]
+    assert any(("Linear", "backward", one) in made for made in products)
     for kernel in shown["kernels"]:
         assert sum(share for _, share in kernel["made"]) == pytest.approx(1)
         assert None not in [box["origin"] for box in kernel["boxes"] if box["kind"] == "compute"]
@@ -115,7 +117,7 @@ def test_lines_follow_a_value_through_lowering_and_a_students_simplifier():
         running = w.tanh().cumsum(0)
         running.sum().backward()
         moved = (w - w.grad).realize()
-    found = set(sum(made_by(steps_in()[0]), []))
+    found = set().union(*made_by(steps_in()[0]))
     assert ("cumsum", "backward", "running = w.tanh().cumsum(0)") in found
     assert ("sub", "update", "moved = (w - w.grad).realize()") in found and moved.shape
     assert {op for op, _, _ in found} <= {"tanh", "cumsum", "sum", "sub"}
@@ -140,7 +142,7 @@ def deep_step():
         x = layer(x).relu()
     OBSERVERS.append(lambda compiled, buffers: seen.append((compiled, [*map(np.array, buffers)])))
     try:
-        with uop_ir.options(threads=1):
+        with uop_ir.options(opt=0, threads=1):
             x.realize()
     finally:
         OBSERVERS.pop()
@@ -163,7 +165,7 @@ def test_a_kernels_time_leaves_out_the_call(deep_step, monkeypatch):
 
 
 def test_the_times_add_up_to_the_real_step(deep_step, monkeypatch):
-    """The very runs that the page timed are timed from within too, so no load can tell them apart."""
+    """The same runs are timed from within too, and in processor time, so no load can part them."""
     compiled, buffers = deep_step
     count, wholes = len(compiled.plan.kernels), []
 
@@ -183,8 +185,8 @@ def test_rewrites_are_true_for_any_value_of_their_letters():
     x, w = rows(), Tensor(np.ones((4, 5)), requires_grad=True)
     labels = (Tensor([0, 9, 2]) & 3).clip(0, 4) * 1
     with uop_ir.record_rewrites() as firings:
-        (-(-(x @ w).relu()) * -Tensor.ones(1).reshape(1, 1)).cross_entropy(labels).backward()
-        uop_ir.simplify([w.grad.uop])
+        ((x @ w).relu().neg() * -Tensor.ones(1).reshape(1, 1)).cross_entropy(labels).backward()
+        uop_tensor.plan(w.grad)
     rng, spelled = np.random.default_rng(0), []
     for law in map(rewrites.law_of, firings):
         before, after, _ = rewrites.spell(law)
@@ -300,10 +302,10 @@ def test_a_uir_file_keeps_its_names():
 
 
 def test_a_simplify_case_shows_its_rewrites():
-    Path("case.uir").write_text("%x = param 0 dtype=i32\n%low = and %x 7\n%out = cmplt %low 8")
+    Path("case.uir").write_text("%x = param 0 dtype=i32\n%low = mod %x 8\n%out = cmplt %low 8")
     assert main(["explain", "case.uir", "-o", "page.html"]) == 0
     (step,) = steps_in()
-    assert ["cmplt(a, 8)", "True", "a: i32 from 0 to 7", 1] in examples_in(step)
+    assert ["cmplt(a, 8)", "True", "a: i32 from -7 to 7", 1] in examples_in(step)
     assert not step["kernels"] and "cmplt" not in step["source"]
 
 

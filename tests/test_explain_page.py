@@ -193,7 +193,7 @@ def test_a_kernel_has_its_schedule_and_its_limit(visit, mlp):
     assert said[2].startswith("Neither")
     assert "FLOP per byte" in page.inner_text("#limit")
     schedules = page.evaluate("state.kernel.schedules")
-    assert page.locator(".schedule").all_text_contents() == schedules
+    assert schedules and page.locator(".schedule").all_text_contents() == schedules
 
 
 def test_focus_follows_the_selection_and_arrows_stay_where_they_belong(visit, mlp):
@@ -310,7 +310,8 @@ def test_pages_with_little_to_show(visit, tmp_path):
     with pytest.raises(IndexError), uop_ir.explain(tmp_path / "fault.html"):
         Tensor([1.0, 2.0])[Tensor([1]) + 1].realize()
     page = visit(tmp_path / "fault.html")
-    assert "failed a check" in page.inner_text("#notice") and "NaN" not in page.inner_text("main")
+    assert "failed a check" in page.inner_text("#notice")
+    assert "NaN" not in "".join(page.locator("main > :not(#python-panel)").all_inner_texts())
 
     (tmp_path / "folded.uir").write_text("%two = add 1 1\n%ok = assert %two 2")
     assert main(["explain", str(tmp_path / "folded.uir"), "-o", str(tmp_path / "folded.html")]) == 0

@@ -27,6 +27,7 @@ class Lines:
     def __init__(self, roots: Sequence[UOp], known: Origins) -> None:
         nodes = toposort(roots)
         found = {node: origin for node in nodes if (origin := known.get(node))}
+        found |= {x: found[u] for u in found for x in u.src if x.op is Op.IOTA}
         found |= _of_checks(nodes, found)
         found |= _updates(nodes, found)
         self.origins = {origin: k for k, origin in enumerate(dict.fromkeys(found.values()))}

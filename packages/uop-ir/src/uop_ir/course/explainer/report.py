@@ -72,6 +72,9 @@ def _step(step: Step, names: Mapping[UOp, str]) -> dict[str, Any]:
                 whole, _ = arrays_as_buffers(compiled.graph)
                 graph = prepare(whole, context, declared_ops(stage("kernelizer")))
             plan = _with_notes(compiled.plan, call_stage("kernelizer", graph, context).kernels)
+        if not plan.kernels:  # Its asserts may have been proved by intervals, with no rewrite.
+            with record_rewrites(private=True) as firings:
+                simplify([x for root in whole.roots for x in root.src], context)
         first: dict[tuple[tuple[UOp, ...], ...], Kernel] = {}
         for kernel in plan.kernels:
             first.setdefault((kernel.params, kernel.body), kernel)
@@ -89,7 +92,7 @@ def _step(step: Step, names: Mapping[UOp, str]) -> dict[str, Any]:
             "ops": kernel.note.ops,
             "matmul": any(map(is_matmul, kernel.note.nodes)),
             "made": lines.shares(kernel.note.nodes),
-            "schedules": getattr(kernel.note, "schedules", ()),
+            "schedules": kernel.note.schedules,
             "flops": int(kernel.note.flops) or _count_flops(kernel),
             "bytes": sum(p.size * p.dtype.itemsize for p in kernel.params),
             "seconds": step.seconds[k] if step.seconds else 0.0,

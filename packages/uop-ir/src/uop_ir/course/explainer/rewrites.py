@@ -61,7 +61,7 @@ def _examples(firings: Sequence[Firing]) -> list[tuple[str, str, str, int]]:
 def law_of(firing: Firing) -> Law:
     """The most general form of a firing that its rule still makes."""
     near = _neighbourhood(firing.before)
-    fixed = {x: x for node in near for x in node.src if x not in near}
+    fixed = {x: x for node in near for x in operands(node) if x not in near}
     letters: dict[UOp, UOp] = {}
 
     def with_letters(chosen: dict[UOp, UOp]) -> list[UOp]:
@@ -85,7 +85,7 @@ def law_of(firing: Firing) -> Law:
             needed.update(operands(node))
     before, after = with_letters(letters)
     hidden = set(letters.values()) | set(fixed)
-    nodes = toposort([before, after], lambda u: () if u in hidden else operands(u))
+    nodes = toposort([before, after], lambda u: () if u in hidden else u.src)
     return Law(before, after, set(letters.values()), set(nodes) - hidden)
 
 
@@ -120,7 +120,7 @@ def spell(law: Law) -> tuple[str, str, str]:
 
     def shown(node: UOp) -> Sequence[UOp]:
         is_open = node in law.opened or constant_text(node) is not None
-        return operands(node) if is_open else ()
+        return node.src if is_open else ()
 
     for node in toposort([law.before, law.after], shown):
         if node.op is Op.CONST:
@@ -132,10 +132,9 @@ def spell(law: Law) -> tuple[str, str, str]:
         elif node.op in (Op.BUFFER, Op.ALLOC, Op.PARAM):
             texts[node] = f"{node.op}{node.arg}"
         elif node in law.opened or shown(node):
-            parts = [text_in(node, x) for x in operands(node)]
+            parts = [text_in(node, x) for x in node.src]
             parts = [part if len(part) <= LONGEST else "…" for part in parts]
-            parts = ["body"] * (node.op is Op.CALL) + parts + _details(node)
-            texts[node] = f"{node.op}({', '.join(parts)})"
+            texts[node] = f"{node.op}({', '.join(parts + _details(node))})"
         else:
             texts[node] = "…"
     return texts[law.before], text_in(law.before, law.after), ", ".join(legend)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def measure_roofs(threads: int) -> dict[str, float] | None:
     left = a.permute((1, 0)).reshape((SIDE, SIDE, 1)).expand((SIDE,) * 3)
     right = b.reshape((SIDE, 1, SIDE)).expand((SIDE,) * 3)
     x = UOp.param(0, dtypes.f32, (STREAM,))
-    ours = dict.fromkeys(KINDS, "default")
+    ours: dict[str, Any] = dict.fromkeys(KINDS, "default")
     try:
         with options(**ours, numerics="fast", opt=1, threads=threads, debug=0):
             product = _best_seconds(Graph.of([a, b], [(left * right).reduce(Op.ADD)]))

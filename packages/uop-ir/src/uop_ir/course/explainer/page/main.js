@@ -41,7 +41,7 @@ function showStep(step, kernel = mostBy(step.kernels, (k) => k.seconds)) {
     [step.numerics, `opt ${step.opt}, ${count(step.threads, "thread")}`],
   ]));
   showNotice([
-    idle && "No work was left for a kernel. These are the rewrites that were made.",
+    idle && "No work was left for a kernel. Here is what the simplifier makes of the program.",
     step.fault && `This step failed a check: ${step.fault}`,
     ...Object.entries(step.swapped).map(([kind, name]) => `The ${kind} is ${name}.`),
     report.omitted && `Left out: ${count(report.omitted, "step")} that took less time.`,
