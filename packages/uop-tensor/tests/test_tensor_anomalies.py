@@ -67,6 +67,21 @@ def test_a_gradient_names_its_forward_line_and_the_step_changes_nothing(wrap):
     assert w.tolist() == [3, 2]
 
 
+def test_a_gradient_through_a_jitted_result_names_the_line_inside():
+    w = Tensor([0.0, 1.0], requires_grad=True)
+
+    @jit
+    def forward():
+        roots = w.sqrt()
+        return roots.sum()
+
+    forward().backward()
+    assert complaint(w.grad.numpy) == (
+        ["the gradient of sqrt made an infinity"],
+        "roots = w.sqrt()",
+    )
+
+
 def test_an_update_and_a_layer_are_named():
     layer = Linear(2, 1)
     opt = SGD(parameters(layer), lr=1e30)

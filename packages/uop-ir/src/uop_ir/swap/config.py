@@ -140,6 +140,9 @@ _configured: tuple[tuple[str, Any], ...] = ()
 WATCHED: dict[tuple[str, str], Any] = {}
 _reloads = 0
 
+# The dict inside `os.environ`, where there is one.
+_PLAIN = getattr(os.environ, "_data", None) if os.name == "posix" else None
+
 # An entry for each `explain` block that is open, on any thread.
 EXPLAINING: list[object] = []
 
@@ -205,11 +208,11 @@ def wants_origins() -> bool:
     """
     if EXPLAINING:
         return True
-    for name, value in _overrides.items + _configured:
-        if name == "detect_anomaly":
-            return bool(value)
-    plain = getattr(os.environ, "_data", None)
-    return (plain is None or b"UOP_DETECT_ANOMALY" in plain) and settings().detect_anomaly
+    if _overrides.items or _configured:
+        for name, value in _overrides.items + _configured:
+            if name == "detect_anomaly":
+                return bool(value)
+    return (_PLAIN is None or b"UOP_DETECT_ANOMALY" in _PLAIN) and settings().detect_anomaly
 
 
 def _environment() -> tuple[str | bytes | None, ...]:

@@ -80,7 +80,8 @@ class Detector:
                 if cause := next((u for u in overflows if u in causes), None):
                     then = self._sentence(node, "turned it into a NaN")
                     return f"{self._sentence(cause, 'made an infinity')}\nThen {then}"
-                return self._sentence(node, "made a NaN" + " from an infinity" * given)
+                masked = any(x.op is not Op.CONST for x in bad_operands(node))
+                return self._sentence(node, "made a NaN" + " from an infinity" * masked)
         return self._sentence(overflows[0], "made an infinity") if overflows else None
 
     def _operands(self, value: UOp) -> list[UOp]:

@@ -26,6 +26,7 @@ from uop_tensor.engine.jit.guards import Guards
 from uop_tensor.engine.jit.trace import Outsider, Trace
 from uop_tensor.engine.jit.trees import map_leaves
 from uop_tensor.engine.memory import Block
+from uop_tensor.engine.origins import following
 from uop_tensor.engine.realize import end_step, realize
 from uop_tensor.engine.run import Step, array_of, find_step
 from uop_tensor.engine.value import Recipe, Value, Walk, params_for
@@ -180,7 +181,8 @@ class Replay:
                 if any(x not in places for x in walk.inputs):
                     raise JitError("jit: detach() a result that rests on other ranks' data")
                 params = params_for(walk.inputs)
-                recipe = Recipe(list(params.values()), walk.lower(params, detach=True))
+                with following() as origins:
+                    recipe = Recipe(list(params.values()), walk.lower(params, detach=True), origins)
                 self.histories.append(History(k, recipe, [places[x] for x in walk.inputs]))
 
     def outsiders_for(self, arguments: list[Handle]) -> list[Handle] | None:
