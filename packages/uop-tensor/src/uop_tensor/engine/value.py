@@ -46,9 +46,10 @@ class Recipe:
         nodes = toposort(self.outputs)
         with Origins().following():  # here, a param does not mean what it does outside
             bound = dict(zip(nodes, substitute(nodes, given), strict=True))
+        inner = self.inner or Origins()
         for node in nodes:
             if node.src:
-                origins.setdefault(bound[node], (self.inner or {}).get(node) or self.origin)
+                origins.setdefault(bound[node], inner.get(node) or self.origin)
         return [bound[y] for y in self.outputs]
 
 
