@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from time import monotonic
 from typing import Any, NamedTuple
 
 from uop_ir.errors import SettingError
@@ -22,6 +23,7 @@ from uop_ir.swap.cores import usable_cores
 
 KINDS = ("autodiff", "expander", "simplifier", "kernelizer", "scheduler", "renderer", "runtime")
 MAX_THREADS = 1024  # More is surely a slip, and each thread costs a stack.
+CORES_KEPT_SECONDS = 0.1  # No result depends on the count of cores, so it may lag this much.
 
 StageChoice = str | Callable[..., Any]
 
@@ -131,6 +133,8 @@ _ENCODED = tuple(map(os.fsencode, _VARIABLES))
 
 class _Overrides(threading.local):
     items: tuple[tuple[str, Any], ...] = ()
+    # For `settings(quick=True)`: until when, what the last snapshot was made from, and itself.
+    recent: tuple[float, list[Any], Any] = (0.0, [], None)
 
 
 _overrides = _Overrides()
@@ -193,8 +197,18 @@ def configure(**chosen: Any) -> None:
     _configured = tuple((kept | new).items())
 
 
-def settings() -> Settings:
-    """The settings now in force on this thread. Raises `SettingError` for a bad value."""
+def settings(*, quick: bool = False) -> Settings:
+    """The settings now in force on this thread. Raises `SettingError` for a bad value.
+
+    Counting the cores is a system call. With `quick`, a count from a moment ago will do.
+    """
+    if quick and _PLAIN is not None and not (WATCHED or EXPLAINING):
+        until, known, found = _overrides.recent
+        sources = [_configured, _overrides.items, *map(_PLAIN.get, _ENCODED)]
+        if sources != known or monotonic() > until:
+            found = settings()
+            _overrides.recent = monotonic() + CORES_KEPT_SECONDS, sources, found
+        return found  # type: ignore[no-any-return]
     found = _snapshot(
         _environment(), _configured + _overrides.items, usable_cores(), _count_reloads()
     )
@@ -216,8 +230,7 @@ def wants_origins() -> bool:
 
 
 def _environment() -> tuple[str | bytes | None, ...]:
-    # Each miss in `os.environ` raises inside. Its plain dict is some thirty times quicker to ask.
-    plain = getattr(os.environ, "_data", None) if os.name == "posix" else None
+    plain = _PLAIN
     return tuple(map(os.environ.get, _VARIABLES) if plain is None else map(plain.get, _ENCODED))
 
 

@@ -57,7 +57,7 @@ def gradients(loss: Tensor, params: Iterable[Tensor] | None) -> list[tuple[Tenso
         return []
     place = {x: k for k, x in enumerate(walk.inputs)}
     wanted = tuple([place.get(x, x.type) for x in targets])
-    settings = uop_ir.settings()
+    settings = uop_ir.settings(quick=True)
 
     def differentiate(operands: list[Value]) -> Recipe:
         nodes = params_for([*operands, *(x for x in targets if x not in place)])

@@ -8,6 +8,7 @@ for the next request of their size.
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,14 @@ def allocate(dtype: DType, size: int) -> Block:
     ticket = _Ticket(block, home.append)  # type: ignore[arg-type]
     ticket.array, block.ticket = block.array, ticket
     return block
+
+
+def allocator(dtype: DType, size: int) -> Callable[[], Block]:
+    """`allocate` for one size, which a plan will ask for on every call."""
+    if size * dtype.itemsize >= SMALLEST_POOLED:
+        return lambda: allocate(dtype, size)
+    kind = dtype.numpy
+    return lambda: Block(np.empty(size, kind))
 
 
 def _aligned(dtype: DType, size: int) -> NDArray[Any]:

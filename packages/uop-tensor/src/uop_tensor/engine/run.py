@@ -15,7 +15,7 @@ import uop_ir
 from uop_ir import FaultError, Graph, Op, UOp, transform
 from uop_tensor.engine.anomaly import Detector
 from uop_tensor.engine.cache import StructureCache
-from uop_tensor.engine.memory import Block, allocate, scalar_block
+from uop_tensor.engine.memory import Block, allocator, scalar_block
 from uop_tensor.engine.origins import following
 from uop_tensor.engine.value import Value, Walk, params_for
 from uop_tensor.errors import JitError
@@ -31,15 +31,18 @@ class Step:
 
     def __init__(self, walk: Walk, operands: Sequence[Value]) -> None:
         self.compiled = uop_ir.compile(graph_of(walk, operands), default_numerics="fast")
-        self.results = [(root.type[0], math.prod(root.type[1])) for root in walk.roots]
+        sizes = [(root.type[0], math.prod(root.type[1])) for root in walk.roots]
+        self.allocators = [allocator(dtype, size) for dtype, size in sizes]
         self.detector = _detector(walk, operands) if uop_ir.settings().detect_anomaly else None
 
     def __call__(self, arrays: list[NDArray[Any]], debug: int, started: float) -> list[Block]:
         if self.detector:
             self.detector(arrays)
-        blocks = [allocate(dtype, size) for dtype, size in self.results]
-        buffers = arrays + [block.array for block in blocks]
-        scheduled = perf_counter()
+        blocks, buffers = [], arrays.copy()
+        for allocate in self.allocators:
+            blocks.append(block := allocate())
+            buffers.append(block.array)
+        scheduled = perf_counter() if debug else 0.0
         try:
             self.compiled.run(buffers)
         except FaultError as fault:
@@ -89,8 +92,8 @@ def compute(roots: Sequence[Value]) -> list[Block]:
     """The data of `roots`, from one plan. No value is changed."""
     if not roots:
         return []
-    started, settings, walk = perf_counter(), uop_ir.settings(), Walk(roots)
-    arrays = [array_of(x) for x in walk.inputs]
+    started, settings, walk = perf_counter(), uop_ir.settings(quick=True), Walk(roots)
+    arrays = [x.block.array if x.block else array_of(x) for x in walk.inputs]
     step, operands = find_step(walk, settings)
-    arrays += [array_of(x) for x in operands[len(arrays) :]]
+    arrays += map(array_of, operands[len(arrays) :])
     return step(arrays, settings.debug, started)

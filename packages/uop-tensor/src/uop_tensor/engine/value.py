@@ -61,7 +61,7 @@ class Leaf:
     def __init__(self, owner: Any) -> None:
         self.owner: Callable[[], Any] = weakref.ref(owner)  # the tensor
         self.retired = False
-        self.readers: set[weakref.ref[Value]] = set()  # realized values whose history has it
+        self.readers: set[weakref.ref[Value]] | None = None  # realized values with it in their past
 
     @property
     def is_current(self) -> bool:
@@ -69,10 +69,10 @@ class Leaf:
 
     def release_readers(self) -> None:
         """Once this is retired, drop each history that no gradient can be asked of any more."""
-        for reader in list(self.readers):
+        for reader in list(self.readers or ()):
             if (value := reader()) and not any(leaf.is_current for leaf in value.reaches):
                 value.forget_history()
-        self.readers.clear()
+        self.readers = None
 
 
 class Value:
@@ -143,7 +143,8 @@ class Value:
             return
         self.reaches = self._current_leaves()
         for leaf in self.reaches:
-            leaf.readers.add(weakref.ref(self, leaf.readers.discard))
+            readers = leaf.readers = leaf.readers or set()
+            readers.add(weakref.ref(self, readers.discard))
         if not self.reaches:
             self.forget_history()
 
@@ -185,30 +186,33 @@ class Walk:
 
     __slots__ = ("edges", "inputs", "key", "numbers", "roots")
 
-    def __init__(self, roots: Sequence[Value], stops: Callable[[Value], bool] = is_known) -> None:
-        place: dict[Value, int] = {}
-        key: list[Any] = [len(roots), *[place.setdefault(root, len(place)) for root in roots]]
+    def __init__(
+        self, roots: Sequence[Value], stops: Callable[[Value], bool] | None = None
+    ) -> None:
+        """By default it stops where `is_known`."""
         edges: dict[Value, tuple[Value, ...]] = {}
         inputs: list[Value] = []
         numbers: list[Value] = []
-        order, note = list(place), key.append
-        for value in order:
+        # The key says what each value is, in the order of meeting, and which one each mention is.
+        place: dict[Value, int] = {}
+        kinds: list[Any] = []
+        mentions = list(roots)
+        for value in mentions:
+            if value in place:
+                continue
+            place[value] = len(kinds)
             src = value.src  # read first: another thread may be realizing this value
             if value.number is not None:
                 numbers.append(value)
-                note(value.type[0])
-            elif stops(value):
+                kinds.append(value.type[0])
+            elif stops(value) if stops else value.block is not None or value.op is None:
                 inputs.append(value)
-                note(value.type)
+                kinds.append(value.type)
             else:
                 edges[value] = src
-                note(value.op)
-                for x in src:
-                    if (k := place.get(x)) is None:
-                        k = place[x] = len(order)
-                        order.append(x)
-                    note(k)
-        self.roots, self.key = roots, tuple(key)
+                kinds.append(value.op)
+                mentions += src
+        self.roots, self.key = roots, (tuple(kinds), tuple(map(place.__getitem__, mentions)))
         self.edges, self.inputs, self.numbers = edges, inputs, numbers
 
     def lower(self, given: Mapping[Value, UOp], *, detach: bool = False) -> list[UOp]:

@@ -90,21 +90,27 @@ class _Compiled:
         self.escapes = self.retraces = 0
 
     def call(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        started, settings = perf_counter(), uop_ir.settings()
-        given = Arguments([settings, state.training, not state.no_grad, *named], self.any_array)
-        rest = args
-        if args and not isinstance(args[0], Handle) and self._is_method_of(args[0]):
-            given.add_object(args[0])
-            rest = args[1:]
-        for x in (*rest, *named.values()) if named else rest:
-            given.add(x)
-        key = tuple(given.key)
-        for replay in self.replays.young.get(key) or self.replays.get(key) or ():
-            if (tensors := replay.outsiders_for(given.tensors)) is not None:
+        settings = uop_ir.settings(quick=True)
+        started = perf_counter() if settings.debug else 0.0
+        key: list[Hashable] = [settings, state.training, not state.no_grad]
+        # Most calls have only tensors. For those, this loop does what `Arguments` would.
+        given, places = None, {}  # type: ignore[var-annotated]
+        for x in args:
+            if not isinstance(x, Handle):
+                given = self._take_apart(key := key[:3], args, named)
+                break
+            value = x._value
+            key += places.setdefault(x, len(places)), value.type, 2 if value.leaf else value.tracked
+        if named and given is None:
+            given = self._take_apart(key := key[:3], args, named)
+        arguments, signature = [*places] if given is None else given.tensors, tuple(key)
+        for replay in self.replays.young.get(signature) or self.replays.get(signature) or ():
+            if (tensors := replay.outsiders_for(arguments)) is not None:
                 if (_ENVIRONMENT is None or b"UOP_JIT_CHECK" in _ENVIRONMENT) and _checking():
-                    return self._check(replay, given, args, named, settings)
+                    return self._check(replay, args, named, settings)
                 self.retraces = 0
                 return replay.run(tensors, settings.debug, started, replay.stores)
+        given = given or self._take_apart([], args, named)
         try:
             replay, tensors, streams = self._trace(given, args, named, settings)
         except (JitError, AttributeError, TypeError):
@@ -112,8 +118,21 @@ class _Compiled:
                 raise
             self.any_array = False  # it may want a DataFrame's columns, say
             return self.call(args, named)
-        self._keep(key, given, replay, streams)
+        self._keep(signature, given, replay, streams)
         return replay.run(tensors, settings.debug, started, ())
+
+    def _take_apart(
+        self, key: list[Hashable], args: tuple[Any, ...], named: dict[str, Any]
+    ) -> Arguments:
+        """The call's `Arguments`, which add their part to `key`."""
+        key += named
+        given = Arguments(key, self.any_array)
+        for k, x in enumerate((*args, *named.values())):
+            if k == 0 and args and not isinstance(x, Handle) and self._is_method_of(x):
+                given.add_object(x)
+            else:
+                given.add(x)
+        return given
 
     def _is_method_of(self, x: object) -> bool:
         return hasattr(getattr(type(x), self.name, None), "__wrapped__")
@@ -210,12 +229,11 @@ class _Compiled:
     def _check(
         self,
         old: Replay,
-        given: Arguments,
         args: tuple[Any, ...],
         named: dict[str, Any],
         settings: Settings,
     ) -> Any:
-        new, tensors, _ = self._trace(given, args, named, settings)
+        new, tensors, _ = self._trace(self._take_apart([], args, named), args, named, settings)
         if not old.agrees_with(new):
             raise JitError(
                 f"UOP_JIT_CHECK: {self.name} now traces differently, so it reads something that "

@@ -163,6 +163,7 @@ class Replay:
         constants = [x for x in operands if x not in known]
         places = {value: k for k, value in enumerate([*varying, *constants])}
         self.feed = [places[x] for x in operands]
+        self.feed_all = self.feed == list(places.values())
         self.host = [(read, x.type[0].numpy) for x, read in trace.host]
         self.constants = [x.block or Block(array_of(x)) for x in constants]
         self.constant_arrays = [block.array for block in self.constants]
@@ -228,8 +229,8 @@ class Replay:
             for read, dtype in self.host:
                 arrays.append(np.array(read(), dtype).ravel())
             arrays += self.constant_arrays
-            step = self.step
-            blocks = step([*map(arrays.__getitem__, self.feed)], debug, started) if step else []
+            operands = arrays if self.feed_all else [*map(arrays.__getitem__, self.feed)]
+            blocks = self.step(operands, debug, started) if self.step else []
             if self.writes or self.effects or stores:
                 write = partial(self._write, tensors, blocks)
                 finish([write, *self.effects, *[prepare() for prepare in stores]])
