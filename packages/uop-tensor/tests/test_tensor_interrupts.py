@@ -36,11 +36,11 @@ def interrupted(run, k):
 
 
 def at_every_moment(attempt):
-    """What `attempt(k)` gives for each k, until that is None. A mode left on stays in its thread."""
+    """What `attempt(k)` gives for each k, until that is None. Each has its own thread's modes."""
     found = []
     while not found or found[-1] is not None:
-        thread = threading.Thread(target=lambda k=len(found): found.append(attempt(k)))  # noqa: B008
         count = len(found)
+        thread = threading.Thread(target=lambda: found.append(attempt(len(found))))
         thread.start()
         thread.join()
         assert len(found) > count
@@ -83,8 +83,8 @@ def test_a_step_is_applied_whole_or_not_at_all(jitted):
     for _ in range(3):
         whole() if jitted else (forward(), opt.step())
     outcomes = at_every_moment(attempt)
-    # Without jit, the first two entries are before the step can know of the draw that came earlier.
-    assert len(outcomes) > 30 and set(outcomes[0 if jitted else 2 :]) == {(True, 1, True, True)}
+    # Without jit, the draw is made before `opt.step` begins, and its first lines cannot undo that.
+    assert len(outcomes) > 30 and set(outcomes[0 if jitted else 8 :]) == {(True, 1, True, True)}
 
 
 def test_modes_are_restored():

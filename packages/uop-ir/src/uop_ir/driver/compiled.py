@@ -101,8 +101,9 @@ class Compiled:
         among the graph's roots, as it is from the interpreter. If this was compiled with UOP_DEBUG
         at 2 or more, each kernel's time is printed.
         """
-        for observe in tuple(OBSERVERS):
-            observe(self, buffers)
+        if OBSERVERS:
+            for observe in tuple(OBSERVERS):
+                observe(self, buffers)
         if self.debug >= 2:
             for number, timing in enumerate(self.profile(buffers)):
                 print(f"{number:4} {timing}", file=sys.stderr)

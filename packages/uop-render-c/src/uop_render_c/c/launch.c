@@ -18,24 +18,40 @@ struct python {
   void (*release_view)(struct view *view);
   void *(*release_gil)(void);
   void (*take_gil)(void *thread);
+  void *(*get_attribute)(void *object, void *name);
+  int (*compare)(void *a, void *b, int how);
+  void (*release)(void *object);
+  int64_t (*from_int)(void *object);
+  void *(*to_int)(int64_t number);
+  void *(*error)(void);
+  void *dtype; /* the string "dtype" */
 };
 
 /* One of the plan's buffers. A temporary lies at `offset` in the arena. `written` means, for the
    caller's buffer, that it must be writable; and for a temporary, that it starts as zeros. */
-struct buffer { int64_t bytes, itemsize, offset, written; };
+struct buffer { int64_t bytes, itemsize, offset, written; void *dtype; };
+
+struct python uop_python; /* filled in when this library is loaded */
+static const struct python *const python = &uop_python;
 
 struct program {
-  const struct python *python;
   int (*run)(void *const *buffers, int64_t start, int64_t stop, const struct uop_host *host);
   const struct buffer *buffers;
   int64_t given, total, threads, scratch_offset, scratch_stride;
 };
 
-enum { UNFIT_BUFFER = -3 };
+enum { UNFIT_BUFFER = -3, PY_EQ = 2 };
 
-int uop_launch(const struct program *program, void *arrays, char *arena, int64_t start,
-               int64_t stop) {
-  const struct python *python = program->python;
+static int has_dtype(void *array, void *expected) {
+  void *found = python->get_attribute(array, python->dtype);
+  if (!found) return 0;
+  int equal = python->compare(found, expected, PY_EQ) == 1;
+  python->release(found);
+  return equal;
+}
+
+static int launch(const struct program *program, void *arrays, char *arena, int64_t start,
+                  int64_t stop) {
   struct view *views = malloc(program->given * sizeof *views + program->total * sizeof(void *) + 1);
   if (!views) return UOP_NO_MEMORY;
   void **pointers = (void **)(views + program->given);
@@ -45,7 +61,8 @@ int uop_launch(const struct program *program, void *arrays, char *arena, int64_t
   while (fit && held < program->given) {
     const struct buffer *buffer = &program->buffers[held];
     struct view *view = &views[held];
-    if (python->get_view(python->tuple_item(arrays, held), view, 0)) break;
+    void *array = python->tuple_item(arrays, held);
+    if (!has_dtype(array, buffer->dtype) || python->get_view(array, view, 0)) break;
     fit = view->bytes == buffer->bytes && !(view->readonly && buffer->written) &&
           (!view->bytes || (uintptr_t)view->data % buffer->itemsize == 0);
     pointers[held++] = view->data;
@@ -65,4 +82,15 @@ int uop_launch(const struct program *program, void *arrays, char *arena, int64_t
   while (held) python->release_view(&views[--held]);
   free(views);
   return result;
+}
+
+/* `launch` as a built-in function of Python, which is much quicker to call than one of ctypes.
+   `self` is the program's address, and the arguments are the others of `launch`. */
+void *uop_launch(void *self, void *const *arguments, intptr_t count) {
+  (void)count;
+  const struct program *program = (void *)(intptr_t)python->from_int(self);
+  char *arena = (void *)(intptr_t)python->from_int(arguments[1]);
+  int64_t start = python->from_int(arguments[2]), stop = python->from_int(arguments[3]);
+  int result = launch(program, arguments[0], arena, start, stop);
+  return python->error() ? 0 : python->to_int(result);
 }

@@ -13,10 +13,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,27 @@ LARGE_ARENA_BYTES = 64 << 20
 WASTEFUL_RUNS = 256
 
 _NO_MEMORY, _UNFIT_BUFFER = -2, -3  # as in abi.h and launch.c
-_dtype_of = operator.attrgetter("dtype")
+
+# The fields of `struct python` in launch.c.
+_PYTHON_API = """
+    PyTuple_GetItem PyObject_GetBuffer PyBuffer_Release PyEval_SaveThread PyEval_RestoreThread
+    PyObject_GetAttr PyObject_RichCompareBool Py_DecRef PyLong_AsLongLong PyLong_FromLongLong
+    PyErr_Occurred
+"""
+_DTYPE = "dtype"
+
+
+class _MethodDefinition(ctypes.Structure):
+    """Python's `PyMethodDef`. It must outlive the functions that are made from it."""
+
+    _fields_ = (
+        *(("name", ctypes.c_char_p), ("function", ctypes.c_void_p)),
+        *(("flags", ctypes.c_int), ("doc", ctypes.c_char_p)),
+    )
+
+
+_METH_FASTCALL = 0x80
+_METHODS: list[_MethodDefinition] = []
 
 
 class _Arena:
@@ -41,7 +60,7 @@ class _Arena:
         except (MemoryError, ValueError):
             raise MemoryError(f"cannot allocate {size:,} bytes for temporaries") from None
         self.size, self.wasteful_runs = size, 0
-        self.address = ctypes.c_void_p(-(-self.memory.ctypes.data // ALIGNMENT) * ALIGNMENT)
+        self.address = -(-self.memory.ctypes.data // ALIGNMENT) * ALIGNMENT
 
 
 class _Holder(threading.local):
@@ -54,8 +73,9 @@ _SHARED = _Holder()
 def _shared_arena(size: int) -> _Arena:
     arena = _SHARED.arena
     if arena is not None and arena.size >= size:
-        wasteful = arena.size > LARGE_ARENA_BYTES and arena.size > 4 * size
-        arena.wasteful_runs = arena.wasteful_runs + 1 if wasteful else 0
+        if arena.size <= LARGE_ARENA_BYTES:
+            return arena
+        arena.wasteful_runs = arena.wasteful_runs + 1 if arena.size > 4 * size else 0
         if arena.wasteful_runs < WASTEFUL_RUNS:
             return arena
     arena = _SHARED.arena = None  # free the old one first
@@ -72,15 +92,19 @@ def _launcher_source() -> str:
 
 
 @functools.cache
-def _launcher() -> tuple[Any, Any]:
-    """`uop_launch`, and its `struct python`. The library holds the pool, so it is never closed."""
-    pointer, number = ctypes.c_void_p, ctypes.c_int64
-    signature = ctypes.PYFUNCTYPE(ctypes.c_int, pointer, ctypes.py_object, pointer, number, number)
-    names = (
-        "PyTuple_GetItem PyObject_GetBuffer PyBuffer_Release PyEval_SaveThread PyEval_RestoreThread"
-    )
-    python = (pointer * 5)(*(_address(ctypes.pythonapi[name]) for name in names.split()))
-    return signature(_address(cache.library(_launcher_source()).uop_launch)), python
+def _launcher() -> Callable[[int], Callable[..., int]]:
+    """A maker of `uop_launch` for the program at an address.
+
+    The library holds the pool, so it is never closed.
+    """
+    library = cache.library(_launcher_source())
+    fields = [*(_address(ctypes.pythonapi[name]) for name in _PYTHON_API.split()), id(_DTYPE)]
+    (ctypes.c_void_p * len(fields)).in_dll(library, "uop_python")[:] = fields
+    method = _MethodDefinition(b"uop_launch", _address(library.uop_launch), _METH_FASTCALL, None)
+    pointer, thing = ctypes.c_void_p, ctypes.py_object
+    new = ctypes.PYFUNCTYPE(thing, pointer, thing, pointer)(("PyCFunction_NewEx", ctypes.pythonapi))
+    _METHODS.append(method)
+    return lambda program: new(ctypes.addressof(method), program, None)
 
 
 def preparing_launcher() -> contextlib.AbstractContextManager[None]:
@@ -117,7 +141,6 @@ class _LoadedProgram:
         _unload_with(self, library)
         if not hasattr(library, "uop_run"):
             raise StageError("the renderer's source defines no `uop_run`, which this runtime calls")
-        self._launch, self._python = _launcher()
         self._kernels, self._paused = len(plan.kernels), _Holder()
         self._given = [storage for storage in plan.buffers if storage.slot is not None]
         self._dtypes = tuple(storage.dtype.numpy for storage in self._given)
@@ -133,12 +156,14 @@ class _LoadedProgram:
         rows: list[int] = []
         for k, storage in enumerate(plan.buffers):
             written = k in self._written if k < given else storage.zeroed
-            rows += size_in_bytes(storage), storage.dtype.itemsize, offsets[k], written
+            dtype = id(self._dtypes[k]) if k < given else 0
+            rows += size_in_bytes(storage), storage.dtype.itemsize, offsets[k], written, dtype
         self._buffers = (ctypes.c_int64 * len(rows))(*rows)
-        pointers = map(_address, (self._python, library.uop_run, self._buffers))
+        pointers = map(_address, (library.uop_run, self._buffers))
         counts = (given, len(plan.buffers), threads)
         fields = (*pointers, *counts, layout.scratch_offset, layout.scratch_stride)
         self._program = (ctypes.c_int64 * len(fields))(*fields)  # struct program
+        self._launch = _launcher()(ctypes.addressof(self._program))
 
     def run(self, buffers: Sequence[NDArray[Any]], start: int = 0, stop: int | None = None) -> int:
         """Run `plan.kernels[start:stop]`. Returns the lowest failed check's code, or -1."""
@@ -147,11 +172,12 @@ class _LoadedProgram:
             start, stop, _ = slice(start, stop).indices(self._kernels)
         else:
             stop = self._kernels
-        arena = self._paused.arena or _shared_arena(self._bytes)
+        paused = self._paused.arena
+        arena = paused or _shared_arena(self._bytes)
         result = _UNFIT_BUFFER
         try:
-            if tuple(map(_dtype_of, arrays)) == self._dtypes:
-                result = self._launch(self._program, arrays, arena.address, start, stop)
+            if len(arrays) == len(self._dtypes):
+                result = self._launch(arrays, arena.address, start, stop)
         except (AttributeError, BufferError, TypeError, ValueError):
             pass  # not an array, or not a contiguous one
         if result < -1:
@@ -160,7 +186,7 @@ class _LoadedProgram:
             self._paused.arena = arena
             if _SHARED.arena is arena:
                 _SHARED.arena = None
-        elif self._paused.arena:
+        elif paused:
             self._paused.arena = None
             if _SHARED.arena is None or _SHARED.arena.size <= arena.size:
                 _SHARED.arena = arena

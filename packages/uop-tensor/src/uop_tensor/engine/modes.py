@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
 from uop_tensor.engine.handle import state
@@ -14,31 +15,33 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class _Exit:
-    """The `__exit__` of a block, made from its `_undo`. `with` asks for it before it enters."""
+class _Exit(property):
+    """An `__exit__` that is the block's attribute `_exit`, which `with` fetches before it enters."""
 
-    def __get__(self, block: Any, owner: type) -> Callable[..., Any]:
-        if block is None:  # `ExitStack` asks the class
-            return lambda block, *error: block.__exit__(*error)
-        return as_exit(block._undo)
+    def __init__(self) -> None:
+        super().__init__(attrgetter("_exit"))
+
+    def __call__(self, block: Any, *error: object) -> None:
+        """`ExitStack` asks the class and not the block, and so calls this."""
+        block._exit()
 
 
 class TrainingBlock:
     """When it ends, `Tensor.training` is again what it was when this was made."""
 
-    # The mode is already set when `with` calls this, so it too must be a C function.
-    __enter__ = "".format
-    __exit__ = _Exit()
+    # The mode is already set when `with` looks at these, so neither may run any Python.
+    __enter__: Any = "".format
+    __exit__: Any = _Exit()
 
     def __init__(self) -> None:
-        self._undo = functools.partial(setattr, state, "training", state.training)
+        self._exit = as_exit(functools.partial(setattr, state, "training", state.training))
 
 
 class no_grad:  # noqa: N801  (PyTorch's name)
     """In this block or function, on this thread, results keep no history."""
 
     def __new__(cls, function: Callable[..., Any] | None = None) -> Any:
-        self = super().__new__(cls)
+        self = super().__new__(_NoGradBlock if cls is no_grad else cls)
         return self if function is None else self(function)  # `@no_grad` needs no brackets
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
@@ -68,8 +71,15 @@ class no_grad:  # noqa: N801  (PyTorch's name)
     def __enter__(self) -> None:
         state.no_grad += [self]  # not `append`, since Ctrl-C can follow any call
 
-    __exit__ = _Exit()
+    def __exit__(self, *error: object) -> None:
+        state.no_grad.pop()
+
+
+class _NoGradBlock(no_grad):
+    """The same, with an exit that Ctrl-C cannot stop."""
+
+    __exit__: Any = _Exit()
 
     @property
-    def _undo(self) -> Callable[[], object]:
-        return state.no_grad.pop
+    def _exit(self) -> Callable[..., str]:
+        return as_exit(state.no_grad.pop)
