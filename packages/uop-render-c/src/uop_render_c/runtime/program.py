@@ -98,7 +98,8 @@ def _launcher() -> Callable[[int], Callable[..., int]]:
     The library holds the pool, so it is never closed.
     """
     library = cache.library(_launcher_source())
-    fields = [*(_address(ctypes.pythonapi[name]) for name in _PYTHON_API.split()), id(_DTYPE)]
+    fields: list[Any] = [_address(ctypes.pythonapi[name]) for name in _PYTHON_API.split()]
+    fields.append(id(_DTYPE))
     (ctypes.c_void_p * len(fields)).in_dll(library, "uop_python")[:] = fields
     method = _MethodDefinition(b"uop_launch", _address(library.uop_launch), _METH_FASTCALL, None)
     pointer, thing = ctypes.c_void_p, ctypes.py_object

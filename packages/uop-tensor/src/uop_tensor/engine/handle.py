@@ -10,16 +10,13 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from uop_ir import DType
 from uop_tensor.engine.value import Leaf, Value
 
-if TYPE_CHECKING:
-    from typing_extensions import TypeVar
-
-    # A caller's own kind of handle, which in practice is `Tensor`.
-    H = TypeVar("H", bound="Handle", default=Any)
+# A caller's own kind of handle, which in practice is `Tensor`.
+H = TypeVar("H", bound="Handle")
 
 
 class Handle:
@@ -105,8 +102,9 @@ def unwatched(function: Callable[..., Any], *args: Any) -> Any:
         sys.settrace(watcher)
 
 
-def wrap(value: Value) -> H:  # type: ignore[type-var]
-    tensor: H = object.__new__(Handle._concrete)
+def wrap(value: Value) -> Any:
+    """A new tensor. Its class is `Tensor`, which the engine cannot name."""
+    tensor: Handle = object.__new__(Handle._concrete)
     tensor._value, tensor._grad = value, None
     if (trace := state.trace) is not None:
         trace.own[id(tensor)] = tensor

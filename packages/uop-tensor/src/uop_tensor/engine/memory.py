@@ -69,7 +69,7 @@ def allocate(dtype: DType, size: int) -> Block:
     except LookupError:
         block = Block(_aligned(dtype, size))
         home = _idle.setdefault((dtype, size), [])
-    ticket = _Ticket(block, home.append)  # type: ignore[arg-type]
+    ticket = _Ticket(block, home.append)
     ticket.array, block.ticket = block.array, ticket
     return block
 

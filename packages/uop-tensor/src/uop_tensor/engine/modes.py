@@ -16,7 +16,7 @@ R = TypeVar("R")
 
 
 class _Exit(property):
-    """An `__exit__` that is the block's attribute `_exit`, which `with` fetches before it enters."""
+    """An `__exit__` that is the block's attribute `_exit`. `with` fetches it before it enters."""
 
     def __init__(self) -> None:
         super().__init__(attrgetter("_exit"))

@@ -8,17 +8,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 from uop_ir import DType, Scalar, UOp, wants_origins
 from uop_tensor.engine.cache import Cache
-from uop_tensor.engine.handle import Handle, state, unwatched, value_of, wrap
+from uop_tensor.engine.handle import H, Handle, state, unwatched, value_of, wrap
 from uop_tensor.engine.origins import located
 from uop_tensor.engine.realize import catch_up
 from uop_tensor.engine.value import Recipe, Value, Walk, number_value, params_for
-
-if TYPE_CHECKING:
-    from uop_tensor.engine.handle import H
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,14 +76,15 @@ def outputs_of(application: Value) -> list[Value]:
 def apply(build: Callable[..., UOp], operands: Sequence[H], *settings: Hashable) -> H:
     """Record `build(*operands as nodes, *settings)`."""
     try:
-        if (trace := state.trace) is not None:
-            return cast("H", trace.precision.apply(build, operands, settings))
-        src = [x._value for x in operands]
+        if (trace := state.trace) is None:
+            result: H = wrap(apply_to_values(build, [x._value for x in operands], settings))
+        else:
+            result = wrap(trace.precision.apply(build, [*map(value_of, operands)], settings))
     except AttributeError:
         if not (strangers := [x for x in operands if not isinstance(x, Handle)]):
             raise
         raise TypeError(f"expected a Tensor, not {type(strangers[0]).__name__}") from None
-    return wrap(apply_to_values(build, src, settings))
+    return result
 
 
 def apply_to_values(
@@ -104,7 +102,7 @@ def interned(params: Sequence[UOp], outputs: Sequence[UOp]) -> Recipe:
     return _recipes.get(key) or _recipes.put(key, Recipe(params, outputs))
 
 
-def number(value: Scalar, dtype: DType) -> H:  # type: ignore[type-var]
+def number(value: Scalar, dtype: DType) -> Any:
     """A Python number as a scalar operand: a constant until it is seen to change, then data."""
     return wrap(number_value(value, dtype))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from operator import is_not
 from typing import Any
 
@@ -29,7 +29,7 @@ class Arguments:
 
     __slots__ = ("any_array", "arrays", "key", "objects", "places", "tensors")
 
-    def __init__(self, key: list[Hashable], any_array: bool) -> None:
+    def __init__(self, key: list[Any], any_array: bool) -> None:
         self.key, self.any_array = key, any_array
         self.tensors: list[Handle] = []
         self.places: dict[int, int] = {}  # by the id of a tensor or an array, its place among those
@@ -37,7 +37,7 @@ class Arguments:
         self.objects: dict[int, object] = {}  # by id, the arguments that count by identity
 
     def add(self, x: Any, in_dataclass: bool = False) -> None:
-        kind = type(x)
+        kind: Any = type(x)
         if isinstance(x, Handle):
             place = self.places.setdefault(id(x), len(self.tensors))
             if place == len(self.tensors):

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from numpy.typing import NDArray
 
 from uop_ir import toposort
-from uop_tensor.engine.handle import state, value_of, wrap
+from uop_tensor.engine.handle import H, state, value_of, wrap
 from uop_tensor.engine.memory import Block, allocate
 from uop_tensor.engine.realize import realize
 from uop_tensor.engine.run import array_of, find_step
@@ -24,7 +24,6 @@ from uop_tensor.engine.value import Value, Walk, is_known
 
 if TYPE_CHECKING:
     from uop_ir import Settings
-    from uop_tensor.engine.handle import H
 
 Arrays = Sequence[NDArray[Any]]
 

@@ -92,7 +92,7 @@ class _Compiled:
     def call(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
         settings = uop_ir.settings(quick=True)
         started = perf_counter() if settings.debug else 0.0
-        key: list[Hashable] = [settings, state.training, not state.no_grad]
+        key: list[Any] = [settings, state.training, not state.no_grad]
         # Most calls have only tensors. For those, this loop does what `Arguments` would.
         given, places = None, {}  # type: ignore[var-annotated]
         for x in args:
@@ -122,7 +122,7 @@ class _Compiled:
         return replay.run(tensors, settings.debug, started, ())
 
     def _take_apart(
-        self, key: list[Hashable], args: tuple[Any, ...], named: dict[str, Any]
+        self, key: list[Any], args: tuple[Any, ...], named: dict[str, Any]
     ) -> Arguments:
         """The call's `Arguments`, which add their part to `key`."""
         key += named
@@ -144,7 +144,7 @@ class _Compiled:
         trace, was_training = Trace(), state.training
 
         def stand_in(place: int) -> Handle:
-            tensor = trace.admit(given.tensors[place]).stand_in
+            tensor: Handle = trace.admit(given.tensors[place]).stand_in
             if place in given.arrays:
                 return trace.precision.argument(tensor, given.arrays[place])
             return tensor

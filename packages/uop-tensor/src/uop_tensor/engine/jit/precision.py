@@ -11,13 +11,13 @@ it has an f64 twin, and an operation uses the twins wherever the plain program w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from uop_ir import UOp, dtypes
-from uop_tensor.engine.handle import Handle, value_of, wrap
+from uop_tensor.engine.handle import Handle, wrap
 from uop_tensor.engine.record import apply_to_values
 from uop_tensor.engine.value import Value, number_value
 
@@ -34,13 +34,12 @@ class Precision:
         value = tensor._value
         if isinstance(original, np.integer):
             self.integers[value] = int(original)
-        return self._narrowed(value) if value.type[0] is dtypes.f64 else tensor
+        return wrap(self._narrowed(value)) if value.type[0] is dtypes.f64 else tensor
 
     def apply(
-        self, build: Callable[..., UOp], operands: Sequence[Handle], settings: tuple[Hashable, ...]
-    ) -> Handle:
-        """Record an operation, as `record.apply` does outside `jit`."""
-        src = [value_of(x) for x in operands]
+        self, build: Callable[..., UOp], src: list[Value], settings: tuple[Hashable, ...]
+    ) -> Value:
+        """Record an operation, as `apply_to_values` does outside `jit`."""
         arrays = [x for x in src if x.number is None]
         if any(x in self.twins for x in arrays):
             asked = dtypes.f64 in settings or any(x.type[0] is dtypes.f64 for x in arrays)
@@ -48,20 +47,20 @@ class Precision:
                 settings = tuple(dtypes.f64 if x is dtypes.f32 else x for x in settings)
                 result = apply_to_values(build, [*map(self._widened, src)], settings)
                 narrow = result.type[0] is dtypes.f64 and not asked
-                return self._narrowed(result) if narrow else wrap(result)
+                return self._narrowed(result) if narrow else result
         result = apply_to_values(build, src, settings)
         is_integer = result.type[0].is_int and not result.type[1]
         if is_integer and arrays and all(x in self.integers for x in arrays):
             # Arithmetic among them is in 64 bits, and is taken to give a number of their size.
             self.integers[result] = max((self.integers[x] for x in arrays), key=abs)
-        return wrap(result)
+        return result
 
     def _widened(self, value: Value) -> Value:
         if value.number is not None and value.type[0] is dtypes.f32:
             return number_value(value.number, dtypes.f64)
         return self.twins.get(value, value)
 
-    def _narrowed(self, wide: Value) -> Handle:
+    def _narrowed(self, wide: Value) -> Value:
         narrow = apply_to_values(UOp.cast, [wide], (dtypes.f32,))
         self.twins[narrow] = wide
-        return wrap(narrow)
+        return narrow

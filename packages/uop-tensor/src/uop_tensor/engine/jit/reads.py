@@ -328,7 +328,7 @@ class Reads:
         if find_in_class(Handle._concrete, name) is not MISSING:
             self.class_attribute(Handle._concrete, name)
         for owner in candidates:
-            cls = owner if issubclass(type(owner), type) else type(owner)
+            cls: Any = owner if issubclass(type(owner), type) else type(owner)
             found = [base for base in cls.__mro__ if name in vars(base)]
             if found or changing or name in (own_attributes(owner) or ()):
                 if name == "__dict__":
@@ -376,7 +376,7 @@ def find_in_class(cls: type, name: str) -> Any:
 def own_attributes(thing: object) -> dict[str, Any] | None:
     kind = threading.local if issubclass(type(thing), threading.local) else object
     try:
-        table = kind.__getattribute__(thing, "__dict__")  # type: ignore[arg-type]
+        table = kind.__getattribute__(thing, "__dict__")
     except AttributeError:
         return None
     return table if isinstance(table, dict) else None

@@ -8,27 +8,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable
 from operator import call
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import numpy as np
 
 from uop_ir import DType, dtypes
-from uop_tensor.engine.handle import Handle, unwatched, wrap
+from uop_tensor.engine.handle import H, Handle, unwatched, wrap
 from uop_tensor.engine.jit.exchange import Exchange
 from uop_tensor.engine.jit.precision import Precision
 from uop_tensor.engine.random import next_key
 from uop_tensor.engine.value import Leaf, Value
 from uop_tensor.errors import JitError
 
-if TYPE_CHECKING:
-    from uop_tensor.engine.handle import H
-
 
 class Outsider:
     """A tensor from outside: an argument, one that is captured, or the gradient of either."""
 
     def __init__(self, tensor: Handle, position: int) -> None:
-        self.tensor, self.position = tensor, position
+        self.tensor: Any = tensor
+        self.position = position
         real = tensor._value
         self.placeholder = Value(real.type, tracked=real.tracked)
         self.stand_in: Any = wrap(self.placeholder)
@@ -79,7 +77,7 @@ class Trace:
             return tensor
         outsider = self.admit(tensor)
         self.captured.add(outsider.position)
-        return outsider.stand_in
+        return cast(H, outsider.stand_in)
 
     def grad_of(self, tensor: Handle) -> Any:
         holder = self.stand_in(tensor)
