@@ -8,6 +8,7 @@ That keeps every old entry that no longer holds, so breaking a promise means del
 """
 
 import argparse
+import ast
 import builtins
 import dataclasses
 import enum
@@ -22,6 +23,7 @@ import pytest
 from uop_ir import cli
 
 SNAPSHOT = Path(__file__).with_name("public_surface.json")
+PACKAGES = SNAPSHOT.parent.parent / "packages"
 MODULES = [
     *("uop_ir", "uop_ir.cli", "uop_ir.expander", "uop_ir.fuzz", "uop_ir.rewrite"),
     *("uop_kernelize", "uop_render_c", "uop_data"),
@@ -154,6 +156,27 @@ def test_nothing_public_is_removed_or_narrowed():
     promised = json.loads(SNAPSHOT.read_text())
     assert {"uop_tensor.Tensor.conv2d", "uop train --steps VALUE"} <= promised.keys()
     assert broken(promised, surface()) == {}
+
+
+def foreign_names(file):
+    """Each name that a source file takes from another of our packages, in full."""
+    own = file.relative_to(PACKAGES).parts[2]
+    for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom):
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            names = [f"{node.value.id}.{node.attr}"] * (node.value.id in MODULES)
+        else:
+            continue
+        yield from (name for name in names if name.split(".")[0] in {*MODULES} - {own})
+
+
+def test_a_package_uses_only_public_names_of_another():
+    used = {name for file in PACKAGES.glob("*/src/**/*.py") for name in foreign_names(file)}
+    assert {"uop_ir.Linear", "uop_ir.compile"} <= used
+    assert used - surface().keys() - {*MODULES} == set()
 
 
 @pytest.mark.parametrize("module", MODULES)

@@ -57,7 +57,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_settings_page_lists_every_variable():
     source = "".join(map(read, ROOT.glob("packages/*/src/**/*.py")))
-    names = (*KINDS, "numerics", "opt", "threads", "debug")
+    names = (*KINDS, "numerics", "opt", "threads", "debug", "fuse_reduce", "detect_anomaly")
     used = {*re.findall(r'environ\.get\("(UOP_\w+)"', source), *(f"UOP_{n.upper()}" for n in names)}
     assert set(re.findall(r"(?m)^\| `(UOP_\w+)` \|", read("docs/settings.md"))) == used
 

@@ -183,6 +183,15 @@ def test_it_stays_in_its_arena_with_no_heap_and_no_threads_unasked(tmp_path, tar
     assert "alloc" not in needed and ("pthread_create" in needed) == (threads > 1)
 
 
+def test_the_bits_do_not_depend_on_the_threads_that_it_was_exported_for(tmp_path):
+    a, b, results = normal(64, 1500), normal(1500, 96), set()
+    for threads in (1, 2, 7):
+        folder = tmp_path / str(threads)
+        export(lambda a, b: a @ b, a, b, path=folder, target="native", threads=threads)
+        results.add(call(folder, build(folder, "cc", "-march=native"), [[a, b]]))
+    assert results == {raw(Tensor(a) @ Tensor(b))}
+
+
 def test_the_demo_refuses_files_that_do_not_fit(tmp_path):
     export(nn.Linear(2, 3, bias=False), normal(1, 2), path=tmp_path, name="other")
     export(nn.Linear(3, 2, bias=False), normal(1, 3), path=tmp_path)

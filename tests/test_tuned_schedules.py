@@ -55,6 +55,8 @@ CASES = {
         None,
         [(29, 211), (83, 29), (211, 83)],
     ),
+    "scaled_product": (lambda a, b: (a[:, None] * b * 0.5).sum(-1), None, [(131, 263), (77, 263)]),
+    "distances": (lambda a, b: ((a[:, None] - b) ** 2).sum(-1), None, [(131, 1103), (77, 1103)]),
     "softmax_long": (Tensor.softmax, softmax, [(5, 50257)]),
     "softmax_short": (Tensor.softmax, softmax, [(10007, 11)]),
     "softmax_of_columns": (lambda x: x.T.softmax(), lambda x: softmax(x.T), [(301, 523)]),
@@ -102,6 +104,32 @@ def test_masked_blocks_are_skipped_and_nan_still_fills_its_row():
     want = causal_weights(q.astype(np.float64), k)
     close(weights.numpy(), want)
     close(mixed.numpy(), want @ k)
+
+
+SEARCHED = ["a_transposed", "conv", "matrix_vector", "column_sums", "softmax_prefetching"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*SEARCHED, "elementwise"])
+def test_every_kind_of_kernel_is_searched_and_its_variants_have_the_same_bits(name, monkeypatch):
+    f, _, shapes = CASES.get(name, (lambda x: x.T.tanh() * 3, None, [(301, 523)]))
+    inputs = [Tensor(randn(*shape)) for shape in shapes]
+    value, default, bodies = f(*inputs).uop, f(*inputs).numpy(), set()
+    graph = uop_ir.Graph.of([x.uop for x in inputs], [value])
+    for variant in (1, 4, 5, 6):
+
+        def fastest(version, count, context, variant=variant):
+            bodies.add(version(variant).body)
+            return variant
+
+        monkeypatch.setattr(uop_ir, "fastest", fastest)
+        result = np.empty_like(default)
+        # No plan is kept on disk for a swapped scheduler, and this one leaves everything to ours.
+        with uop_ir.options(opt=2, scheduler=lambda work, context: None):
+            compiled = uop_ir.compile(graph, default_numerics="fast")
+        compiled.run([*(x.numpy() for x in inputs), result])
+        assert result.tobytes() == default.tobytes()
+    assert len(bodies) >= 3
 
 
 @pytest.mark.slow

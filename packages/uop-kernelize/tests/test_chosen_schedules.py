@@ -170,7 +170,9 @@ def test_a_fold_that_can_reuse_its_operands_is_tiled(name, numerics):
 def test_a_scale_is_taken_out_of_a_sum_of_products_in_fast_numerics_only():
     def multiplications_for_each_term(numerics):
         y = BY_REUSE["scaled"](*pairs(data(64, 64), data(48, 64)))
-        (update,) = filter(is_multiply_add, nodes_of(plan_of(y, context=Context(numerics, 1, AVX2))))
+        (update,) = filter(
+            is_multiply_add, nodes_of(plan_of(y, context=Context(numerics, 1, AVX2)))
+        )
         return sum(u.op is Op.MUL and u.dtype.is_float for u in toposort([update]))
 
     assert list(map(multiplications_for_each_term, ("fast", "exact"))) == [1, 2]
