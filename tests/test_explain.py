@@ -244,6 +244,8 @@ def test_a_fault_is_raised_as_usual_and_shown():
         rows()[Tensor([1, 2]) + 1].realize()
     (step,) = steps_in()
     assert step["fault"] and step["kernels"] and not OBSERVERS
+    checks = [box for k in step["kernels"] for box in k["boxes"] if box["label"] == "check"]
+    assert {step["origins"][box["origin"]]["op"] for box in checks} == {"getitem"}
 
 
 def test_other_stages_are_shown_with_what_they_give():
@@ -298,7 +300,8 @@ def test_a_uir_file_keeps_its_names():
     assert main(["explain", "double.uir"]) == 0
     boxes = [box for k in steps_in("double.html")[0]["kernels"] for box in k["boxes"]]
     assert {"%x", "%twice"} <= {box.get("name", box["label"]) for box in boxes}
-    assert ("add", "forward", "%twice = add %v %v") in made_by(steps_in("double.html")[0])[0]
+    lines = {line for made in made_by(steps_in("double.html")[0]) for _, _, line in made}
+    assert lines == set(DOUBLE.splitlines()[2:])
 
 
 def test_a_simplify_case_shows_its_rewrites():

@@ -17,6 +17,7 @@ from uop_ir.graph import Graph
 from uop_ir.hazards import Offset, is_in_range, may_fault, offsets_of
 from uop_ir.node import UOp
 from uop_ir.ops import Hazard, Op
+from uop_ir.origins import Origins
 from uop_ir.plan import Kernel
 from uop_ir.statements import map_statements
 from uop_ir.walk import toposort, transform
@@ -64,6 +65,8 @@ class _Faults:
             if condition.size and not condition.bounds[0]:
                 checks.append(UOp(Op.CHECK, (condition,), len(self.hazards)))
                 self.hazards.append(hazard)
+                if origins := Origins.current():
+                    origins.claim(checks[-1:], origins.get(node))
 
         if node.op is Op.KERNEL:
             return UOp(Op.KERNEL, node.src, self._secure_kernel(node.arg))

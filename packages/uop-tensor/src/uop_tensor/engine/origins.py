@@ -57,13 +57,19 @@ def _origin(frame: FrameType | None) -> Origin:
 
 def _name(frames: list[FrameType]) -> str:
     """The outermost operation and the innermost layer, such as `softmax in MultiheadAttention`."""
-    public = [f for f in frames if f.f_code.co_name[0] not in "_<"]
+    public = [f for f in frames if _has_a_public_name(f)]
     ops = [f.f_code.co_name for f in public if _in(f, "ops")][-1:]
     owners: list[Any] = [f.f_locals.get("self") for f in frames if _in(f, "nn")]
     layers = [type(owner).__name__ for owner in owners if owner is not None][:1]
     if ops and layers and ops[0].replace("_", "") == layers[0].lower():
         return layers[0]
-    return " in ".join(ops + layers) or public[-1].f_code.co_name
+    return " in ".join(ops + layers) or (public or frames)[-1].f_code.co_name
+
+
+def _has_a_public_name(frame: FrameType) -> bool:
+    """A function inside another is a wrapper, unless it was given an op's name afterwards."""
+    name = frame.f_code.co_name
+    return name[0] not in "_<" and not frame.f_code.co_qualname.endswith(f"<locals>.{name}")
 
 
 def _module(frame: FrameType) -> str:

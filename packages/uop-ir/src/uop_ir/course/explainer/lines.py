@@ -7,9 +7,9 @@ how many elements each computes.
 from __future__ import annotations
 
 import linecache
-import os
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from uop_ir.node import UOp
@@ -18,6 +18,7 @@ from uop_ir.origins import Origin, Origins
 from uop_ir.walk import toposort
 
 CONTEXT = 8  # lines of source on either side of one that is named
+WIDEST = 300  # characters; a line of a `.uir` file may hold megabytes of data
 _NO_WORK = MOVEMENT_OPS | {Op.LOAD, Op.STORE, Op.AFTER, Op.BUFFER, Op.ALLOC, Op.CONST}
 
 
@@ -28,7 +29,6 @@ class Lines:
         nodes = toposort(roots)
         found = {node: origin for node in nodes if (origin := known.get(node))}
         found |= {x: found[u] for u in found for x in u.src if x.op is Op.IOTA}
-        found |= _of_checks(nodes, found)
         found |= _updates(nodes, found)
         self.origins = {origin: k for k, origin in enumerate(dict.fromkeys(found.values()))}
         self.numbers = {node: self.origins[origin] for node, origin in found.items()}
@@ -75,16 +75,6 @@ def _sized_by(node: UOp) -> Sequence[UOp]:
     return node.src if node.op in (Op.REDUCE, Op.FOLD, Op.CHECK, Op.KERNEL) else [node]
 
 
-def _of_checks(nodes: Sequence[UOp], found: dict[UOp, Origin]) -> dict[UOp, Origin]:
-    """A check replaces no node, so it has no origin yet. It belongs with what it looks at."""
-    more: dict[UOp, Origin] = {}
-    for check in (u for u in nodes if u.op is Op.CHECK and u not in found):
-        under = toposort([check], lambda u: () if u in found else u.src)
-        if origin := next((found[u] for u in reversed(under) if u in found), None):
-            more |= {u: origin for u in under if u not in found and u.op not in _NO_WORK}
-    return more
-
-
 def _updates(nodes: Sequence[UOp], found: dict[UOp, Origin]) -> dict[UOp, Origin]:
     """What uses a gradient, and has none taken of it, is an update that was written by hand."""
     gradients = {u for u, origin in found.items() if origin.phase == "backward"}
@@ -97,7 +87,7 @@ def _updates(nodes: Sequence[UOp], found: dict[UOp, Origin]) -> dict[UOp, Origin
 
 def _excerpt(file: str, named: set[int]) -> dict[str, Any]:
     linecache.checkcache(file)
-    text = linecache.getlines(file)
+    text = [] if Path(file).is_fifo() else linecache.getlines(file)  # a pipe has been read
     near = {n + k for n in named for k in range(-CONTEXT, CONTEXT + 1) if 0 < n + k <= len(text)}
-    lines = [(n, text[n - 1].rstrip() if n in near else "") for n in sorted(near | named)]
-    return {"name": os.path.basename(file), "lines": lines}
+    lines = [(n, text[n - 1].rstrip()[:WIDEST] if n in near else "") for n in sorted(near | named)]
+    return {"name": Path(file).name, "lines": lines}

@@ -18,7 +18,7 @@ from uop_ir.course.explainer.listings import listings_of
 from uop_ir.course.explainer.recorder import Recorder, Step
 from uop_ir.course.explainer.rewrites import rules_fired
 from uop_ir.course.explainer.roofs import measure_roofs
-from uop_ir.driver.compiled import Compiled
+from uop_ir.driver.compiled import Compiled, assert_hazard
 from uop_ir.driver.pipeline import arrays_as_buffers, prepare
 from uop_ir.node import UOp
 from uop_ir.ops import ELEMENTWISE_OPS, Op
@@ -65,6 +65,9 @@ def _step(step: Step, names: Mapping[UOp, str]) -> dict[str, Any]:
     compiled, context = step.compiled, step.compiled.context
     origins = Origins(compiled.graph.origins or {})
     origins.claim(compiled.graph.roots, None)
+    for k, root in enumerate(compiled.graph.roots):
+        if root.op is Op.ASSERT:  # the driver is about to give it a number
+            origins[UOp(Op.ASSERT, root.src, assert_hazard(k))] = origins[root]
     as_when_made = options(**step.stages, numerics=context.numerics, opt=context.opt, debug=0)
     with as_when_made:
         with origins.following():

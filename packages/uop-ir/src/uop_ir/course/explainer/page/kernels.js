@@ -16,7 +16,8 @@ function drawStrip(step) {
     return html("div", { ...standsFor(kernel), "--share": `${100 * share}%` }, label);
   }));
   const marks = [0.25, 0.5, 0.75, 1].map((part) => timeText(part * step.seconds));
-  replace("ruler", (step.seconds ? marks : ["not timed"]).map((text) => html("span", {}, text)));
+  const texts = step.brief ? ["too brief to time"] : step.seconds ? marks : ["not timed"];
+  replace("ruler", texts.map((text) => html("span", {}, text)));
 }
 
 // A word is looked for in all that names a kernel. One such as `model.py:7` is a whole line.

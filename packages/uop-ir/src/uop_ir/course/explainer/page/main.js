@@ -7,6 +7,7 @@ const RESOLUTION = 0.1; // of a call's cost: a kernel that takes less is lost in
 
 function complete(step) {
   step.seconds = sum(step.kernels.map((kernel) => kernel.seconds));
+  step.brief = step.seconds > 0 && step.seconds < RESOLUTION * step.call;
   for (const [number, kernel] of step.kernels.entries()) {
     Object.assign(kernel, { number, feeds: [] });
     kernel.brief = kernel.seconds > 0 && kernel.seconds < RESOLUTION * step.call;
@@ -32,9 +33,9 @@ function showStep(step, kernel = mostBy(step.kernels, (k) => k.seconds)) {
   byId("movement").checked = ops <= TINY_GRAPH;
   const idle = byId("main").classList.toggle("idle", !step.kernels.length);
   replace("totals", !idle && figures([
-    [timeText(step.seconds), "in kernels"],
+    [durationOf(step), "in kernels"],
     [timeText(step.call), "to call them"],
-    [rateText(sum(step.kernels.map((k) => k.flops)), step.seconds), "GFLOP/s"],
+    [rateText(sum(step.kernels.map((k) => k.flops)), !step.brief && step.seconds), "GFLOP/s"],
     [String(step.kernels.length), "kernels"],
     [ops.toLocaleString("en"), "ops"],
     [bytesText(step.temporaries), "temporaries"],
