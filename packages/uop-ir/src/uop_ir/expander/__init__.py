@@ -18,6 +18,7 @@ from uop_ir.node import UOp
 from uop_ir.ops import MATH_OPS, Op
 from uop_ir.stages import Context
 from uop_ir.swap.registry import stage, stage_name
+from uop_ir.typecheck import Type
 from uop_ir.walk import transform
 
 __all__ = ["expand", "expand_math", "expander"]
@@ -60,28 +61,34 @@ def expander(name: str, operands: Sequence[UOp], context: Context = Context(), /
     """The sugar or math op `name`. A math op's result has no math op of its own, and no fault."""
     if name in SUGAR:
         return desugar(name, operands)
-    if name not in _MATH_BY_NAME:
-        raise InvalidGraphError(f"expected a sugar or math op, found `{name}`")
+    dtype, _ = _type_of(name, operands)
     op = _MATH_BY_NAME[name]
-    dtype = UOp(op, tuple(operands)).dtype
     if dtype is dtypes.f32 and op in _IN_F32:
         return _IN_F32[op](*operands)
     return _IN_F64[op](*[x.cast(dtypes.f64) for x in operands]).cast(dtype)
 
 
+def _type_of(name: str, operands: Sequence[UOp]) -> Type:
+    """The dtype and shape of the op `name`, if its operands are fit for it."""
+    if name not in SUGAR and name not in _MATH_BY_NAME:
+        raise InvalidGraphError(f"expected a sugar or math op, found `{name}`")
+    node = desugar(name, operands) if name in SUGAR else UOp(_MATH_BY_NAME[name], tuple(operands))
+    return node.dtype, node.shape
+
+
 def expand(name: str, operands: Sequence[UOp], context: Context = Context()) -> UOp:  # noqa: B008
     """The op `name` as the expander in use builds it, or as ours does if that one declines."""
-    ours = expander(name, operands, context)
     if stage("expander") is expander:
-        return ours
+        return expander(name, operands, context)
     from uop_ir.swap.boundary import call_stage, describe  # `uop run` starts faster without these
     from uop_ir.swap.verify import broke
 
+    dtype, shape = _type_of(name, operands)
     theirs: object = call_stage("expander", name, operands, context)
     if theirs is None:
-        return ours
-    if not isinstance(theirs, UOp) or (theirs.dtype, theirs.shape) != (ours.dtype, ours.shape):
-        rule = f"for `{name}`, expected a node of {ours.dtype} and shape {ours.shape}"
+        return expander(name, operands, context)
+    if not isinstance(theirs, UOp) or (theirs.dtype, theirs.shape) != (dtype, shape):
+        rule = f"for `{name}`, expected a node of {dtype} and shape {shape}"
         raise broke(describe("expander"), rule, f"found {theirs!r:.200}")
     return theirs
 

@@ -36,12 +36,14 @@ class Case:
     """A program. `hint` says what a failure most likely means, and `asks` for further tests.
 
     An ask is a word, such as "segments", or a limit, such as "max_ops=2". See `judges.py`.
+    A case from somebody's file has a `source` in place of a listing, and is judged as it stands.
     """
 
     name: str
     listing: Listing
     hint: str = ""
     asks: tuple[str, ...] = ()
+    source: str = ""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from uop_ir.course.grader.listing import bracket, spell
 # A result of up to this many elements is shown whole.
 _SHOWN = 12
 
-Kind = Literal["wrong", "limit", "unfinished", "error", "crash", "hang"]
+Kind = Literal["wrong", "limit", "unfinished", "error", "crash", "hang", "memory", "borrowed"]
 
 
 @dataclass

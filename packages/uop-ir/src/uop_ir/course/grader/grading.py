@@ -16,25 +16,32 @@ from uop_ir.course.grader.judges import Trial, our_stages
 from uop_ir.course.grader.listing import Listing, joined, read, with_buffers, write
 from uop_ir.course.grader.report import LevelResult, Reproducer
 from uop_ir.course.grader.shrinking import is_valid, shrink
-from uop_ir.course.grader.worker import Worker
+from uop_ir.course.grader.worker import Terms, Worker
 
 # A C compiler takes longer to start than to compile a case, so these stages get them in batches.
 _COMPILED, _BATCH = ("renderer", "runtime"), 40
 # A reproducer is put in the standard language if it then has no more lines of code than this.
 _SHORT = 11
-_ASKS = re.compile(r"^# asks: (.*)", re.MULTILINE)
+_PAST_A_LIMIT = ("hang", "memory")
+_EXCEPTION = re.compile(r"\w+(Error|Exit): ")
+_ASKS = re.compile(r"^[ \t]*#[ \t]*asks:(.*)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Grader:
-    """`seconds` is the limit for one case, and `count` replaces a level's number of random ones."""
+    """Grades the stage of `worker`, and writes its reproducers to `folder`.
 
-    kind: str
-    spec: str
-    folder: Path
-    seconds: float = 10
+    `count` replaces a level's number of random cases. With no folder, failures are not shrunk.
+    """
+
+    worker: Worker
+    folder: Path | None
     seed: int = 0
     count: int | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.worker.kind
 
     def grade(self, levels: Sequence[tuple[int | None, Level]]) -> Iterator[LevelResult]:
         """A result for each numbered level. One that fails does not stop those after it."""
@@ -42,8 +49,8 @@ class Grader:
             with our_stages():
                 for kind in {"kernelizer", *_COMPILED} - {self.kind}:
                     uop_ir.stage(kind)  # a package that is missing is no fault of the student's
-        with closing(Worker(self.kind, self.spec)) as worker:
-            unloadable = worker.judge(None, (), max(self.seconds, 10))
+        with closing(self.worker):
+            unloadable = self.worker.load()
             for step, level in levels:
                 with our_stages():
                     cases = level.cases(self.seed, self.count)
@@ -51,21 +58,15 @@ class Grader:
                     if unloadable:
                         result.failures.append(Reproducer("loading the stage", unloadable))
                     else:
-                        self._run(worker, cases, result)
+                        self._run(cases, result)
                 yield result
 
     def repeat(self, file: Path) -> Iterator[LevelResult]:
         """Judge one program as it stands: a reproducer, or a case of the user's own."""
-        with our_stages():
-            uop_ir.parse(file.read_bytes(), path=file)
-            text = file.read_text(encoding="utf-8-sig")
-            if any("url" in line.attributes for line in read(text)):
-                raise uop_ir.UopError(f"{file}: a case holds its own data; write it with `data=`")
-            if not (trial := Trial(text)).results and not trial.graph.roots:
-                raise uop_ir.UopError(f"{file} has no result: name a value %out, or write a buffer")
-        result, asks = LevelResult(file.name, None, 1), " ".join(_ASKS.findall(text)).split()
-        with closing(Worker(self.kind, self.spec)) as worker:
-            if failure := worker.judge(text, asks, self.seconds):
+        text, asks = read_case(file)
+        result = LevelResult(file.name, None, 1)
+        with closing(self.worker):
+            if failure := self.worker.judge(text, asks):
                 code = re.sub(r"(?m)^#.*\n", "", text)
                 found = Reproducer(str(file), failure, "", code, str(file), self._command(file))
                 result.failures.append(found)
@@ -73,11 +74,10 @@ class Grader:
                 result.passed.append(str(file))
         yield result
 
-    def _run(self, worker: Worker, cases: list[Case], result: LevelResult) -> None:
+    def _run(self, cases: list[Case], result: LevelResult) -> None:
         """A mistake is worth more than a part not yet written, so one of those is looked past."""
-        file = self.folder / f"{self.kind}-{result.name}.uir"
         first = None
-        for case, failure in self._verdicts(worker, cases):
+        for case, failure in self._verdicts(cases):
             if failure is None:
                 result.passed.append(case.name)
             elif failure.kind not in ("unfinished", "limit"):
@@ -85,25 +85,28 @@ class Grader:
                 break
             else:
                 first = first or (case, failure)
-        if first:
-            result.failures.append(self._reproducer(worker, *first, file))
+        if first and self.folder and not first[0].source:
+            file = self.folder / f"{self.kind}-{result.name}.uir"
+            result.failures.append(self._reproducer(*first, file))
+        elif first:
+            result.failures.append(Reproducer(first[0].name, first[1]))
 
-    def _verdicts(self, worker: Worker, cases: list[Case]) -> Iterator[tuple[Case, Failure | None]]:
+    def _verdicts(self, cases: list[Case]) -> Iterator[tuple[Case, Failure | None]]:
         for batch in self._batches(cases):
             whole = Case(
                 "several programs as one", joined([x.listing for x in batch]), "", batch[0].asks
             )
             together = None
             if len(batch) > 1:
-                together = worker.judge(write(whole.listing), whole.asks, self.seconds)
+                together = self.worker.judge(write(whole.listing), whole.asks)
                 if together is None:
                     yield from ((case, None) for case in batch)
                     continue
             for case in batch:
-                failure = worker.judge(write(case.listing), case.asks, self.seconds)
+                failure = self.worker.judge(case.source or write(case.listing), case.asks)
                 together = None if failure else together
                 yield case, failure
-            if together and together.kind != "hang":  # a batch may well need more than one's time
+            if together and together.kind not in _PAST_A_LIMIT:  # as a batch may well be
                 yield whole, together
 
     def _batches(self, cases: list[Case]) -> list[list[Case]]:
@@ -111,7 +114,7 @@ class Grader:
         batches: list[list[Case]] = []
         filling: dict[tuple[str, ...], list[Case]] = {}
         for case in cases:
-            if self.kind not in _COMPILED or _faults(case):
+            if self.kind not in _COMPILED or case.source or _faults(case):
                 batches.append([case])
             elif 0 < len(filling.get(case.asks, ())) < _BATCH:
                 filling[case.asks].append(case)
@@ -120,16 +123,16 @@ class Grader:
                 batches.append(filling[case.asks])
         return batches
 
-    def _reproducer(self, worker: Worker, case: Case, failure: Failure, file: Path) -> Reproducer:
+    def _reproducer(self, case: Case, failure: Failure, file: Path) -> Reproducer:
         def judge(listing: Listing) -> Failure | None:
-            return worker.judge(write(listing), case.asks, self.seconds)
+            return self.worker.judge(write(listing), case.asks)
 
         listing = case.listing
         is_small = len(listing) <= _SHORT and len(write(listing)) < 400
-        if not (is_small and failure.kind in ("hang", "unfinished")):
+        if not (is_small and failure.kind in (*_PAST_A_LIMIT, "unfinished")):
             listing, failure = shrink(listing, failure, judge)
         standard = with_buffers(listing)
-        if failure.kind != "hang" and len(standard) <= _SHORT:
+        if failure.kind not in _PAST_A_LIMIT and len(standard) <= _SHORT:
             again = judge(standard)
             if again and again.kind == failure.kind:
                 listing, failure = standard, again
@@ -138,13 +141,28 @@ class Grader:
         asks = [f"asks: {' '.join(case.asks)}"] if case.asks else []
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(heading(failure, command, asks) + code, encoding="utf-8")
-        is_slip = failure.kind == "unfinished" or re.match(r"\w+(Error|Exit): ", failure.message)
+        is_slip = failure.kind in ("unfinished", "borrowed") or _EXCEPTION.match(failure.message)
         hint = "" if is_slip else case.hint
         return Reproducer(case.name, failure, hint, code, str(file), command)
 
     def _command(self, file: Path) -> str:
-        limit = ["--timeout", f"{self.seconds:g}"] if self.seconds != Grader.seconds else []
-        return shlex.join(["uop", "check", self.kind, self.spec, "--case", str(file), *limit])
+        terms, words = self.worker.terms, [self.kind, self.worker.spec, "--case", str(file)]
+        words += ["--timeout", f"{terms.seconds:g}"] if terms.seconds != Terms.seconds else []
+        words += ["--memory", f"{terms.megabytes:g}"] if terms.megabytes != Terms.megabytes else []
+        words += ["--own-work"] if terms.own_work else []
+        return shlex.join(["uop", "check", *words])
+
+
+def read_case(file: Path) -> tuple[str, list[str]]:
+    """The text of a case that somebody wrote, and what its header asks for."""
+    with our_stages():
+        uop_ir.parse(file.read_bytes(), path=file)
+        text = file.read_text(encoding="utf-8-sig")
+        if any("url" in line.attributes for line in read(text)):
+            raise uop_ir.UopError(f"{file}: a case holds its own data; write it with `data=`")
+        if not (trial := Trial(text)).results and not trial.graph.roots:
+            raise uop_ir.UopError(f"{file} has no result: name a value %out, or write a buffer")
+    return text, " ".join(_ASKS.findall(text)).split()
 
 
 def heading(failure: Failure, command: str, more: Sequence[str] = ()) -> str:

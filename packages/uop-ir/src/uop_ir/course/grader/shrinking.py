@@ -20,14 +20,14 @@ from uop_ir.course.grader.compare import Failure
 from uop_ir.course.grader.listing import Line, Listing, bracket, is_result, needed_by, pruned, write
 
 # What an attempt costs, of the effort that one failure is worth. A dead process must be replaced.
-EFFORT, _COSTS = 500, {"crash": 15, "hang": 250}
+EFFORT, _COSTS = 500, {"crash": 15, "hang": 250, "memory": 250}
 
 Judge = Callable[[Listing], Failure | None]
 
 
 def shrink(listing: Listing, failure: Failure, judge: Judge) -> tuple[Listing, Failure]:
     """A smaller program that fails as this one does, and its own failure."""
-    effort, tried = EFFORT if failure.kind != "limit" else 0, set()
+    effort, tried = EFFORT if failure.kind not in ("limit", "borrowed") else 0, set()
     while effort > 0:
         for cut in _with_idle_buffers(listing, _cuts(listing, failure.element)):
             text = write(cut)

@@ -11,7 +11,9 @@ import faulthandler
 import json
 import os
 import re
+import resource
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,47 +22,66 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 import uop_ir
-from uop_ir.course.grader.compare import Failure
+from uop_ir.course.grader import own_work
+from uop_ir.course.grader.compare import Failure, Kind
 from uop_ir.course.grader.judges import Trial, judge, our_stages
+from uop_ir.course.grader.meter import Meter
+from uop_ir.swap.registry import load_stage
 
-START_SECONDS = 120  # for Python and NumPy to start on a busy machine; the student's time is apart
+START_SECONDS = 120  # for Python and NumPy to start; the student's time is apart
+LOAD_SECONDS = 10  # the least that the import of a stage is given
+LARGEST_FILE = 2**28  # bytes, so that an endless `print` does not fill the disk
 _NOT_THEIRS = (str(Path(uop_ir.__file__).parent), "<")
+_OUR_PACKAGES = re.compile(r"/uop_(render_c|kernelize)/|/uop-check-\w+/sitecustomize")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 
-class Worker:
-    """Judges programs with the stage `spec`. A process that dies is replaced for the next one."""
+@dataclass(frozen=True)
+class Terms:
+    """What a stage is held to: the `seconds` of one case, the memory, and no help from ours."""
 
-    def __init__(self, kind: str, spec: str) -> None:
-        self.kind, self.spec = kind, spec
+    seconds: float = 10
+    megabytes: float = 2048
+    own_work: bool = False
+
+
+class Worker:
+    """Judges programs with the stage `spec`. A process that dies is replaced for the next one.
+
+    It runs in `folder`, with these `variables` added to its environment.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        spec: str,
+        terms: Terms,
+        folder: Path = Path(),
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        self.kind, self.spec, self.terms = kind, spec, terms
+        self._folder, self._variables = folder, variables or {}
         self._process: subprocess.Popen[bytes] | None = None
 
-    def judge(self, text: str | None, asks: Sequence[str], seconds: float) -> Failure | None:
-        """What is wrong with the stage on this program. Without a program, it is only loaded."""
-        if self._process is None:
-            self._start()
-            if text is not None and (failure := self.judge(None, (), max(seconds, 10))):
-                return failure
-        assert self._process and self._process.stdin
-        self._output.seek(0)  # the process shares this position, and would write beyond the end
-        self._output.truncate()
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps([text, asks]).encode() + b"\n")
-            self._process.stdin.flush()
-        reply = self._reply(seconds)
-        if not reply:
-            return self._death(seconds if reply is None else None)
-        if (fields := json.loads(reply)) is None:
+    def load(self) -> Failure | None:
+        """Start the process, unless it runs already. Returns what stops the stage from loading."""
+        if self._process:
             return None
-        failure = Failure(**fields)
-        return replace(failure, detail="\n".join(filter(None, [failure.detail, self._printed()])))
+        self._start()
+        if failure := self._ask(None, (), max(self.terms.seconds, LOAD_SECONDS)):
+            self.close()
+        return failure
+
+    def judge(self, text: str, asks: Sequence[str]) -> Failure | None:
+        """What is wrong with the stage on this program."""
+        return self.load() or self._ask(text, asks, self.terms.seconds)
 
     def close(self) -> None:
         """End the process, and any that it started."""
@@ -70,55 +91,85 @@ class Worker:
                 os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(BrokenPipeError), process:
                 self._output.close()
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _start(self) -> None:
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        path = os.pathsep.join([*filter(None, sys.path), os.getcwd()])
+        self._scratch = Path(tempfile.mkdtemp(prefix="uop-check-"))
+        path = [os.path.abspath(x) for x in (*filter(None, sys.path), self._folder)]
+        env = {**os.environ, **self._variables, "PYTHONPATH": os.pathsep.join(path)}
+        command = [sys.executable, "-P", "-u", "-m", __name__, self.kind, self.spec]
+        if self.terms.own_work:
+            own_work.prepare(self.kind, self._scratch)
+            command.append(str(self._scratch))
+            # From a cache, the work of our stage could be had without a call.
+            env["UOP_CACHE"] = str(self._scratch / "cache")
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", __name__, self.kind, self.spec],
+            command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
-            env={**os.environ, "PYTHONPATH": path},
+            cwd=self._folder,
+            env=env,
             start_new_session=True,
         )
-        if not self._reply(START_SECONDS):
-            raise uop_ir.UopError(f"the grader's process does not start; {self._printed()}")
+        self._meter = Meter(self._process.pid, self.terms.megabytes)
+        if isinstance(reply := self._reply(START_SECONDS), Failure):
+            raise uop_ir.UopError(f"the grader does not start: {reply.message}\n{reply.detail}")
 
-    def _reply(self, seconds: float) -> bytes | None:
-        """The next line; empty if the process has died, and None if it is too slow."""
+    def _ask(self, text: str | None, asks: Sequence[str], seconds: float) -> Failure | None:
+        assert self._process and self._process.stdin
+        self._output.seek(0)  # the process shares this position, and would write beyond the end
+        self._output.truncate()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(json.dumps([text, asks]).encode() + b"\n")
+            self._process.stdin.flush()
+        if isinstance(reply := self._reply(seconds), Failure):
+            return reply
+        if evidence := own_work.evidence(self._scratch):
+            self.close()  # so that no later case gains from what the stage has borrowed
+            message, *stack = evidence.splitlines()
+            return Failure("borrowed", message, detail="\n".join(_their_lines(stack)[-4:]))
+        if (fields := json.loads(reply)) is None:
+            return None
+        failure = Failure(**fields)
+        return replace(failure, detail="\n".join(filter(None, [failure.detail, self._printed()])))
+
+    def _reply(self, seconds: float) -> bytes | Failure:
+        """The next line, or how the process came to end without one."""
         assert self._process and self._process.stdout
-        ready = select.select([self._process.stdout], [], [], seconds)[0]
-        return self._process.stdout.readline() if ready else None
-
-    def _death(self, after_seconds: float | None) -> Failure:
-        assert self._process
-        if after_seconds is not None:
+        replies = self._process.stdout
+        stopped = self._meter.wait(lambda t: bool(select.select([replies], [], [], t)[0]), seconds)
+        if stopped:
             self._process.send_signal(signal.SIGUSR1)  # it says where it is, and ends
+        elif line := replies.readline():
+            return line
         status = None
         with contextlib.suppress(subprocess.TimeoutExpired):
-            status = self._process.wait(2)
-        detail = self._printed()
-        self.close()
-        if after_seconds is not None:
-            return Failure("hang", f"it gave no answer in {after_seconds:g} s", detail=detail)
+            status = self._process.wait(0.5 if stopped else 2)
         how = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
-        return Failure("crash", f"the process died: {how}", detail=detail)
+        failure = stopped or Failure("crash", f"the process died: {how}")
+        failure.detail = self._printed()
+        self.close()
+        return failure
 
     def _printed(self) -> str:
         """The end of the output, less the frames of a stack dump that are not the student's."""
         self._output.seek(max(os.fstat(self._output.fileno()).st_size - 8000, 0))
-        lines = self._output.read().decode(errors="replace").splitlines()
-        lines = [x for x in lines if not (found := _FRAME.match(x)) or _is_theirs(found[1])]
+        lines = _their_lines(self._output.read().decode(errors="replace").splitlines())
         lines = [x for x in lines if x.strip() and not x.startswith("Extension modules")]
         if lines and lines[-1].startswith("Stack ("):
             lines[-1] = "No Python of yours was running. If this is C, see it with UOP_DEBUG=4."
         return "\n".join(["its output:", *lines[-12:]]) if lines else ""
 
 
+def _their_lines(lines: Sequence[str]) -> list[str]:
+    return [x for x in lines if not (found := _FRAME.match(x)) or _is_theirs(found[1])]
+
+
 def _is_theirs(file: str) -> bool:
     standard = file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
-    return not (standard or file.startswith(_NOT_THEIRS) or "uop_render_c" in file)
+    return not (standard or file.startswith(_NOT_THEIRS) or _OUR_PACKAGES.search(file))
 
 
 def _explain(error: BaseException) -> Failure:
@@ -136,7 +187,8 @@ def _explain(error: BaseException) -> Failure:
     message, _, rest = f"{name}{error}".partition("\n")
     if isinstance(error, subprocess.CalledProcessError) and error.stderr:
         rest = os.fsdecode(error.stderr)
-    return Failure("error", message[:600], detail="\n".join(filter(None, [where, rest[:2000]])))
+    kind: Kind = "memory" if isinstance(error, MemoryError) else "error"
+    return Failure(kind, message[:600], detail="\n".join(filter(None, [where, rest[:2000]])))
 
 
 def _prefer_this_folder(spec: str) -> None:
@@ -156,7 +208,20 @@ def _end_with(grader: int) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _serve(kind: str, spec: str) -> None:
+def _lower_limit(which: int, most: int) -> None:
+    soft, hard = resource.getrlimit(which)
+    resource.setrlimit(which, (most if soft == resource.RLIM_INFINITY else min(soft, most), hard))
+
+
+def _load(kind: str, spec: str, watcher: own_work.Watcher | None) -> Any:
+    """Import the stage. Returns what the judges are to choose it by."""
+    if watcher:
+        return own_work.Watched(watcher.call(load_stage, kind, spec), watcher, spec)
+    load_stage(kind, spec)
+    return spec
+
+
+def _serve(kind: str, spec: str, own_work_folder: str = "") -> None:
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -167,18 +232,22 @@ def _serve(kind: str, spec: str) -> None:
         faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False, chain=True)
     _prefer_this_folder(spec)
+    _lower_limit(resource.RLIMIT_FSIZE, LARGEST_FILE)
+    _lower_limit(resource.RLIMIT_CORE, 0)
+    watcher = own_work.Watcher(kind, own_work_folder) if own_work_folder else None
+    if watcher:
+        watcher.pass_on()
     print("ready", file=replies)
-    chosen: dict[str, Any] = {kind: spec}
+    chosen = spec
     for request in requests:
         text, asks = json.loads(request)
         failure = None
         try:
             with our_stages():
                 if text is None:
-                    with uop_ir.options(**chosen):
-                        uop_ir.stage(kind)
+                    chosen = _load(kind, spec, watcher)
                 else:
-                    judge(kind, spec, Trial(text, asks))
+                    judge(kind, chosen, Trial(text, asks))
         except Failure as found:
             failure = found
         except BaseException as error:  # even `sys.exit()` is only a failed case

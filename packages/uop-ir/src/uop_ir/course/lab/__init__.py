@@ -10,6 +10,7 @@ from pathlib import Path
 from string import Template
 
 from uop_ir.course.grader.levels import brief_of, choose_levels
+from uop_ir.course.lab.workflow import workflow_fields
 from uop_ir.errors import UopError
 
 __all__ = ["scaffold"]
@@ -44,6 +45,7 @@ def scaffold(kind: str, folder: Path, name: str) -> None:
         "brief": brief_of(kind),
         "steps": "\n\n".join(steps),
         "levels": "".join(f'    "{level.name}",\n' for _, level in levels),
+        **workflow_fields(kind, f"{name}:{FUNCTIONS[kind]}", levels),
     }
     files = {
         f"{name}.py": f"{kind}.py",
@@ -51,11 +53,12 @@ def scaffold(kind: str, folder: Path, name: str) -> None:
         "pyproject.toml": "pyproject.toml",
         "tests/test_steps.py": "test_steps.py",
         ".gitignore": "gitignore",
+        ".github/workflows/classroom.yml": "classroom.yml",
     }
-    (folder / "tests").mkdir(parents=True)
     for file, source in files.items():
         template = Path(__file__).parent / "templates" / f"{source}.in"
         text = Template(template.read_text(encoding="utf-8")).substitute(fields)
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_text(text, encoding="utf-8")
 
 

@@ -7,19 +7,21 @@ examples:
     uop check kernelizer
     uop check expander my_lab:expand --level exp2
     uop check expander my_lab:expand --case uop-failures/expander-exp2.uir
+    uop check expander my_lab:expand --own-work
     uop check cli --command ./my-compiler cases/ --junit results.xml
 """
 
 from __future__ import annotations
 
 import argparse
-import math
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from uop_ir.course.verbs import flags
+from uop_ir.course.verbs.flags import count
 from uop_ir.errors import UopError
 from uop_ir.swap.config import KINDS
 
@@ -40,12 +42,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
         add("--level", action="append", help="only this level, by name or number; may be repeated")
         add("--case", type=Path, metavar="FILE", help="only this .uir program")
-        add("--random", type=_count, metavar="N", help="how many random programs each level has")
+        add(
+            "--random",
+            type=count,
+            metavar="N",
+            help="how many random programs each level has",
+        )
+        add("--memory", type=flags.megabytes, metavar="MB", help=flags.MEMORY_HELP)
+        add("--own-work", action="store_true", help="fail a stage that calls ours")
     summary = "run .uir cases against a compiler in any language"
     add = _subcommand(kinds, "cli", summary, "--command ./my-compiler cases/").add_argument
     add("--command", required=True, metavar="CMD", help="it is run as CMD run|simplify|render FILE")
     add("paths", nargs="*", type=Path, metavar="DIR", help="a folder of cases, or one .uir file")
-    add("--jobs", type=_count, default=0, metavar="N", help="cases at once (default: the cores)")
+    add(
+        "--jobs",
+        type=count,
+        default=0,
+        metavar="N",
+        help="cases at once (default: the cores)",
+    )
 
 
 def _subcommand(
@@ -59,7 +74,7 @@ def _subcommand(
     )
     add = parser.add_argument
     add("--seed", type=int, default=0, help="for the random programs and inputs (default: 0)")
-    add("--timeout", type=_seconds, metavar="SECONDS", help="for one case (default: 10)")
+    add("--timeout", type=flags.seconds, metavar="SECONDS", help=flags.TIMEOUT_HELP)
     add(
         "--out",
         type=Path,
@@ -78,29 +93,12 @@ def _subcommand(
     return parser
 
 
-def _count(text: str) -> int:
-    if not (text.isascii() and text.isdigit()):
-        raise argparse.ArgumentTypeError(f"expected a whole number, found {text!r}")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= 1e6:
-        raise argparse.ArgumentTypeError(f"expected a positive number of seconds, found {text!r}")
-    return seconds
-
-
 def run(args: argparse.Namespace) -> int:
     from uop_ir.course.grader.report import Report
 
     _reclaim_from_json(args)
     for file in (args.json, args.junit):
-        if file and (Path(file).is_dir() or not Path(file).parent.is_dir()):
-            raise UopError(f"cannot write {file}: name a file in a folder that exists")
+        flags.check_output(file)
     subject, results = _compiler(args) if args.kind == "cli" else _stage(args)
     report, quiet = Report(args.kind, subject, args.seed), "-" in (args.json, args.junit)
     if not quiet:
@@ -134,11 +132,12 @@ def _stage(args: argparse.Namespace) -> tuple[str, Iterator[LevelResult]]:
     from uop_ir import options, stage_name
     from uop_ir.course.grader.grading import Grader
     from uop_ir.course.grader.levels import choose_levels
+    from uop_ir.course.grader.worker import Terms, Worker
 
     with options(**{args.kind: args.spec}):
         spec = stage_name(args.kind)
-    seconds = args.timeout or Grader.seconds
-    grader = Grader(args.kind, spec, args.out, seconds, args.seed, args.random)
+    terms = Terms(args.timeout or Terms.seconds, args.memory or Terms.megabytes, args.own_work)
+    grader = Grader(Worker(args.kind, spec, terms), args.out, args.seed, args.random)
     if args.case:
         return spec, grader.repeat(args.case)
     return spec, grader.grade(choose_levels(args.kind, args.level))
