@@ -14,7 +14,7 @@ from uop_tensor import Tensor, jit, nn
 
 PRELUDE = """
 import argparse, collections, contextlib, contextvars, copy, dataclasses, enum, functools
-import itertools, logging, operator, os, random, threading, types, weakref
+import io, itertools, logging, operator, os, queue, random, threading, types, weakref
 import numpy as np
 from uop_tensor import Tensor, nn, no_grad
 class Box:
@@ -170,6 +170,8 @@ CHANGED_INSIDE = [
     ("a = np.zeros(1)", "a[0] += 1; return x * a[0]", "a.tolist()"),
     ("ks = itertools.count()", "return x * next(ks)", "next(ks)"),
     ("ks = (k for k in range(99))", "return x * next(ks)", "next(ks)"),
+    ("ks = queue.Queue(); [*map(ks.put, range(9))]", "return x * ks.get()", "ks.get()"),
+    ("file = io.StringIO('1\\n2\\n' * 9)", "return x * int(file.readline())", "file.tell()"),
     ("random.seed(0)", "return x * random.random()", "random.random()"),
     ("random.seed(0)", "return x * random.randint(0, 99)", "random.random()"),
     ("np.random.seed(0)", "return x * np.random.rand()", "np.random.rand()"),
@@ -192,6 +194,12 @@ HARMLESS = [
     ("log = []", "log.append('step'); return x * 2", "log.append(1)", ""),
     ("c = Box(log=[])", "c.log is None or c.log.append(x.shape); return x * 2", "", ""),
     ("log = []\ndef note(to, n): to.append(n)", "note(log, 1); return x * 2", "", ""),
+    (
+        "log = io.StringIO()",
+        "log.write('a'); print(1, file=log); return x * 2",
+        "log.write('b')",
+        "",
+    ),
     ("", "logging.getLogger('a').info('step %d', 1); return x * 2", "", ""),
     ("d = {'k': 2, 'step': 0}", "return x * d['k'] * d.get('j', 1)", "d['step'] += 1", ""),
     ("c = Box(k=2.5)", "return x * c.k", "c.k = float('2.5')", ""),
@@ -276,6 +284,11 @@ def test_state_that_never_settles_is_named_in_a_warning():
         results, _, _ = run(jit, "c = Box(heat=0)", "return x * c.heat", ["c.heat += 1"] * 120)
     assert results == list(range(120))
     assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("draw", ["np.random.default_rng().normal()", "time.time_ns() % 10**7"])
+def test_what_is_new_each_time_is_not_frozen(draw):
+    assert len(set(run(jit, "import time", f"return x * ({draw})", [""] * 3)[0])) == 3
 
 
 def test_a_long_function_is_followed_too():

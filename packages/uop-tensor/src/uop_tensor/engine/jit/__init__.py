@@ -3,6 +3,7 @@
 trees       tensors in nested tuples, lists, dicts and dataclasses
 guards      what must still be true for a trace to be used again
 modules     whose code is watched
+lookup      looking into objects without running their code
 bytecode    Python's instructions, in a few words
 reads       the Python state that a function read, as guards
 watch       running a function while noting that state

@@ -18,13 +18,13 @@ from typing import Any
 
 from uop_tensor.engine.handle import Handle
 from uop_tensor.engine.jit.guards import PLAIN, Guard
+from uop_tensor.engine.jit.lookup import own_attributes
 from uop_tensor.engine.jit.modules import Kind, kind_of
-from uop_tensor.engine.jit.reads import own_attributes
 
 Link = tuple[Callable[[Any, Any], Any], Any, Any, Any]  # get(holder, key) is child
 
 MOST_OBJECTS = 200_000  # the search stops here, nearest first
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "uop_ir"}
+_LIBRARIES = sys.stdlib_module_names | {"jax", "numpy", "pandas", "torch", "uop_ir"}
 
 
 class Reach:

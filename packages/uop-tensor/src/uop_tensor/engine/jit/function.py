@@ -113,13 +113,23 @@ class _Compiled:
         given = given or self._take_apart([], args, named)
         try:
             replay, tensors, streams = self._trace(given, args, named, settings)
-        except (JitError, AttributeError, TypeError):
+        except (JitError, AttributeError, TypeError) as error:
             if all(isinstance(x, np.ndarray | np.generic) for x in given.arrays.values()):
                 raise
-            self.any_array = False  # it may want a DataFrame's columns, say
-            return self.call(args, named)
+            return self._call_with_objects(args, named, error)
         self._keep(signature, given, replay, streams)
         return replay.run(tensors, settings.debug, started, ())
+
+    def _call_with_objects(
+        self, args: tuple[Any, ...], named: dict[str, Any], error: Exception
+    ) -> Any:
+        """The function may need another library's array as it is: for a table's columns, say."""
+        self.any_array = False
+        try:
+            return self.call(args, named)
+        except (JitError, AttributeError, TypeError):
+            self.any_array = True
+            raise error from None
 
     def _take_apart(
         self, key: list[Any], args: tuple[Any, ...], named: dict[str, Any]

@@ -113,9 +113,14 @@ def has_contents(base: Any, container: Any, expected: list[Any]) -> bool:
     return all(map(is_, found, expected)) or all(map(same, found, expected))
 
 
+def elements(source: Any) -> NDArray[Any]:
+    """An array, or anything that converts to one. A PyTorch parameter must be detached first."""
+    return np.ascontiguousarray(source.detach() if hasattr(type(source), "detach") else source)
+
+
 def has_elements(source: Any, expected: NDArray[Any]) -> bool:
-    """Whether an array, or something that converts to one, still has the `expected` bits."""
-    found = np.ascontiguousarray(source)
+    """Whether an array still has the `expected` bits."""
+    found = elements(source)
     if found.shape != expected.shape or found.dtype != expected.dtype:
         return False
     if found.nbytes < 1 << 16 or found.dtype.hasobject:

@@ -9,16 +9,16 @@ from enum import Enum, auto
 
 class Kind(Enum):
     WATCHED = auto()  # the user's code, and our layers
-    LENT = auto()  # Python's own mappings and helpers: watched while they work on the user's things
+    LENT = auto()  # libraries' mappings and helpers: watched while they work on the user's things
     HANDED = auto()  # code of ours that feeds its numbers in as data, and only looks for tensors
     UNWATCHED = auto()  # the compiler, and libraries whose state is no part of a model
 
 
 _LENT = {"collections", "_collections_abc", "configparser", "contextlib", "dataclasses"}
-_LENT |= {"functools", "os", "types", "weakref"}
+_LENT |= {"functools", "os", "queue", "random", "torch", "types", "weakref"}
 _HANDED = ("checkpoint", "optimizer", "rules", "schedule", "state", "variables", "walk")
 _OURS = {"uop_data", "uop_ir", "uop_kernelize", "uop_render_c", "uop_tensor"}
-_UNWATCHED = {"jax", "ml_dtypes", "numpy", "pandas", "torch", "_frozen_importlib", *_OURS}
+_UNWATCHED = {"jax", "ml_dtypes", "numpy", "pandas", "_frozen_importlib", *_OURS}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,13 +11,12 @@ an attribute is read of who knows what, it is guarded on every used object that 
 
 from __future__ import annotations
 
+import _io
 import _random
-import array
 import contextlib
 import copy
 import gc
 import operator
-import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -46,9 +45,19 @@ from uop_tensor.engine.jit.guards import (
     Guard,
     base_of,
     contents,
+    elements,
     has_contents,
     has_elements,
     is_plain,
+)
+from uop_tensor.engine.jit.lookup import (
+    cell_contents,
+    find_in_class,
+    is_array,
+    is_built_in,
+    is_stream,
+    own_attributes,
+    slot_contents,
 )
 from uop_tensor.engine.jit.modules import Kind, kind_of
 
@@ -56,7 +65,6 @@ from uop_tensor.engine.jit.modules import Kind, kind_of
 # added to it, as in `self.calls += 1`. A replay can do those two itself.
 Role = Literal["read", "set", "count"]
 
-_BUILT_IN = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE: a class written in C, whose attributes never change
 # These can reach any attribute of the object that they are given.
 _REFLECTIVE = {
     *map(id, (getattr, hasattr, setattr, delattr, vars, dir, copy.copy, copy.deepcopy)),
@@ -89,6 +97,7 @@ class Reads:
         self.used: dict[int, object] = {}
         self.logs: dict[int, Any] = {}  # by id, the lists that were appended to
         self.streams: list[str] = []  # the names of what gives something new each time
+        self.files: dict[int, object] = {}
         self.handed: dict[int, object] = {}  # what was given to an optimizer and its like
         self._before: dict[int, list[Any]] = {}  # by id, what a container held at first
         self._names: dict[int, str] = {}
@@ -104,7 +113,11 @@ class Reads:
         kind = type(thing)
         if kind in PLAIN or thing is MISSING or id(thing) in self.outside:
             return thing
-        self.outside[id(thing)], self._names[id(thing)] = thing, name
+        self._names[id(thing)] = name
+        if issubclass(kind, _io._IOBase):  # writing is a side effect, and `watch` notes reading
+            self.files[id(thing)] = thing
+            return thing
+        self.outside[id(thing)] = thing
         if kind is FunctionType:
             self._see_function(thing, name)
         elif kind is MethodType:
@@ -120,7 +133,7 @@ class Reads:
     def see_callable(self, thing: Any, name: str) -> None:
         """`thing` is about to be called, by code that is not watched."""
         kind = type(self.see(thing, name))
-        if kind.__flags__ & _BUILT_IN and kind not in (FunctionType, MethodType):
+        if is_built_in(kind) and kind not in (FunctionType, MethodType):
             self.use(thing)
         else:
             self.methods(kind)
@@ -129,7 +142,7 @@ class Reads:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if kind_of(function.__globals__.get("__name__")) is not Kind.WATCHED:
             for cell in cells.values():  # a decorator's wrapper, which calls what is in its closure
-                if callable(inner := _cell_contents(cell)):
+                if callable(inner := cell_contents(cell)):
                     self.see_callable(inner, name)
             return
         codes = [function.__code__]
@@ -177,14 +190,14 @@ class Reads:
             if base not in (tuple, frozenset):
                 self.facts[id(thing), "contents"] = self._unchanged(thing)
             return inside + self._first_contents(thing)
-        if _is_array(kind):
+        if is_array(kind):
             with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it does not convert
                 if not (kind is np.ndarray and thing.base is None and not thing.flags.writeable):
-                    saved = np.ascontiguousarray(thing).copy()
+                    saved = elements(thing).copy()
                     self.fact(thing, "contents", partial(has_elements, thing, saved))
-        elif not kind.__flags__ & _BUILT_IN:
+        elif not is_built_in(kind):
             pass  # its methods are Python, and are watched when they run
-        elif hasattr(kind, "__next__") or (kind is BuiltinFunctionType and _is_clock(thing)):
+        elif hasattr(kind, "__next__") or (kind is BuiltinFunctionType and is_stream(thing)):
             self.streams.append(name)
         elif kind is ContextVar:
             inside.append(self.fact(thing, "value", partial(thing.get, MISSING)))
@@ -215,7 +228,7 @@ class Reads:
     def methods(self, cls: type) -> None:
         """Guard the methods that Python calls without naming them, such as `__call__`."""
         for base in cls.__mro__:
-            if id(base) not in self._classes and not base.__flags__ & _BUILT_IN:
+            if id(base) not in self._classes and not is_built_in(base):
                 self._classes.add(id(base))
                 if kind_of(base.__module__) is Kind.WATCHED:
                     for name, method in list(vars(base).items()):
@@ -244,7 +257,8 @@ class Reads:
 
     def assume(self, read: Callable[[], Any]) -> Any:
         """The same, for code that is not watched and so says for itself what it depends on."""
-        return self.fact(self.see(read, "a setting of the optimizer"), "answer", read)
+        name = "a setting of the optimizer"
+        return self.see(self.fact(self.see(read, name), "answer", read), name)
 
     def _touch(
         self, holder: Any, key: Any, name: str, get: Callable[[], Any], put: Any, role: Role
@@ -276,17 +290,17 @@ class Reads:
 
     def enclosed(self, code: CodeType, name: str, value: Any, role: Role) -> None:
         """A running frame does not give its cells, so they are found by what they hold."""
-        cells = {id(x): x for x in self._cells.get((code, name), ()) if _cell_contents(x) is value}
+        cells = {id(x): x for x in self._cells.get((code, name), ()) if cell_contents(x) is value}
         for cell in cells.values():
             get, put = (partial(f, cell, "cell_contents") for f in (getattr, setattr))
-            get = partial(_cell_contents, cell) if value is MISSING else get
+            get = partial(cell_contents, cell) if value is MISSING else get
             self._touch(cell, name, name, get, put, role if len(cells) == 1 else "read")
 
     def class_attribute(self, cls: type, name: str, role: Role = "read") -> Any:
         """What `cls` or its bases hold under `name`. Each class that is asked is guarded."""
         for base in cls.__mro__:
             value = vars(base).get(name, MISSING)
-            if not base.__flags__ & _BUILT_IN:
+            if not is_built_in(base):
                 get, put = partial(vars(base).get, name, MISSING), partial(setattr, base, name)
                 asked = role if base is cls else "read"
                 self._touch(base, name, f"{base.__name__}.{name}", get, put, asked)
@@ -306,8 +320,8 @@ class Reads:
             value = self.class_attribute(owner, name, role)
             return inherited if value is MISSING else value, True
         label = f"{self.name_of(owner)}.{name}" if outside else name
-        if type(inherited) is MemberDescriptorType and not kind.__flags__ & _BUILT_IN:  # a slot
-            get, put = partial(_slot, inherited, owner), partial(inherited.__set__, owner)
+        if type(inherited) is MemberDescriptorType and not is_built_in(kind):  # a slot
+            get, put = partial(slot_contents, inherited, owner), partial(inherited.__set__, owner)
             return self._touch(owner, name, label, get, put, role) if outside else get(), False
         table = own_attributes(owner)
         if is_data_descriptor or table is None:
@@ -367,44 +381,3 @@ class Reads:
 
 def _counted(get: Callable[[], Any], put: Callable[[Any], None], amount: int) -> Callable[[], None]:
     return partial(put, get() + amount)
-
-
-def find_in_class(cls: type, name: str) -> Any:
-    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
-
-
-def own_attributes(thing: object) -> dict[str, Any] | None:
-    kind = threading.local if issubclass(type(thing), threading.local) else object
-    try:
-        table = kind.__getattribute__(thing, "__dict__")
-    except AttributeError:
-        return None
-    return table if isinstance(table, dict) else None
-
-
-def _slot(descriptor: MemberDescriptorType, owner: object) -> Any:
-    try:
-        return descriptor.__get__(owner)
-    except AttributeError:
-        return MISSING
-
-
-def _cell_contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
-def _is_array(kind: type) -> bool:
-    """Whether this is an array whose elements are out of sight: NumPy's, or another library's."""
-    if issubclass(kind, np.ndarray | bytearray | memoryview | array.array):
-        return True
-    convert = find_in_class(kind, "__array__")
-    if convert is MISSING or issubclass(kind, np.generic):
-        return False
-    return kind_of(getattr(convert, "__module__", "numpy")) is not Kind.WATCHED
-
-
-def _is_clock(function: BuiltinFunctionType) -> bool:
-    return function.__self__ is sys.modules.get("time") and function.__name__ != "sleep"

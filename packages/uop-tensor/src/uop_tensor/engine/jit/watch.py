@@ -27,8 +27,9 @@ import numpy as np
 from uop_tensor.engine.handle import Handle, state
 from uop_tensor.engine.jit.bytecode import actions_of
 from uop_tensor.engine.jit.guards import MISSING, PLAIN, Guards, base_of, is_plain
+from uop_tensor.engine.jit.lookup import find_in_class, own_attributes
 from uop_tensor.engine.jit.modules import Kind, kind_of
-from uop_tensor.engine.jit.reads import Reads, Role, find_in_class, own_attributes
+from uop_tensor.engine.jit.reads import Reads, Role
 
 R = TypeVar("R")
 
@@ -239,6 +240,8 @@ class Shadow:
             kind is np.ndarray or (issubclass(kind, Handle) and name != "size")
         ):
             return getattr(owner, name)
+        if id(owner) in reads.files and name.startswith("read"):
+            reads.streams.append(reads.name_of(owner))
         if name == "__dict__" and (table := own_attributes(owner)) is not None:
             return reads.see(table, reads.name_of(owner)) if reads.is_outside(owner) else table
         hooked = type(find_in_class(kind, "__getattribute__")) is FunctionType
@@ -361,6 +364,8 @@ class Shadow:
             return self.attribute_of(first, "__dict__")
         if callee is globals:
             return self.reads.see(frame.f_globals, "globals()")
+        if callee is next and id(first) in self.reads.files:
+            self.reads.streams.append(self.reads.name_of(first))
         if callee is len:
             return self.measure(first, len)
         if callee is str:
