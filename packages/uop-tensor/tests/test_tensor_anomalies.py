@@ -94,6 +94,7 @@ def test_an_update_and_a_layer_are_named():
 
 def test_a_nan_does_not_hide_behind_an_argmax():
     assert complaint(Tensor([-1.0, 2.0]).log().argmax().item)[0] == ["log made a NaN"]
+    assert complaint(Tensor([math.nan, 2.0]).argmax().item)[0][0].startswith("argmax was given")
 
 
 def test_a_row_that_is_all_masked_is_a_mistake():

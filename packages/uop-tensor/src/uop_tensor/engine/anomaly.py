@@ -73,7 +73,8 @@ class Detector:
         for node in trail:
             given = max([worst[x] for x in bad_operands(node)], default=FINITE)
             if node.op is Op.PARAM and worst[node] == NAN:
-                reader = next((u for u in trail if node in self.operands[u]), node)
+                readers = (u for u in (*trail, *self.operands) if node in self.operands[u])
+                reader = next(readers, node)
                 return self._sentence(reader, "was given data that already holds a NaN")
             if node.src and worst[node] == NAN and given < NAN:
                 causes = set(toposort([node], bad_operands))

@@ -31,8 +31,11 @@ function limitOf(step, kernel) {
       `${computes ? "Arithmetic" : "Memory"} would: ${why} But it reaches ${percent} of that ` +
       "roof, as short loops, scattered reads and costly ops such as exp do."];
   }
-  return [html("b", {}, `${computes ? "Arithmetic" : "Memory"} limits it: `), why,
-    reached > 1.05 ? " It beats that roof, as data in cache can." : ` It reaches ${percent}.`];
+  const nearness =
+    speed(kernel) === peak ? "Nothing that was timed is faster."
+    : reached > 1.05 ? "It beats that roof, as data in cache can."
+    : `It reaches ${percent} of its roof.`;
+  return [html("b", {}, `${computes ? "Arithmetic" : "Memory"} limits it: `), `${why} ${nearness}`];
 }
 
 function drawRoofline(step) {
