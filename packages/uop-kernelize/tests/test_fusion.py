@@ -72,7 +72,7 @@ def test_an_optimizer_update_is_one_pass():
 def test_a_product_takes_its_epilogue_but_not_a_costly_operand():
     plan = plan_of(matmul(layer_norm(data(512, 256)), data(256, 256)).maximum(0))
     assert (len(plan.kernels), temporaries(plan)) == (2, [512 * 256])
-    assert kinds(plan) == set(AxisKind)
+    assert kinds(plan) == {AxisKind.LOOP, AxisKind.UNROLL, AxisKind.VECTOR, AxisKind.THREAD}
 
 
 def test_an_operand_of_two_products_has_a_gradient_of_two_products():

@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 from uop_ir.dtype import DType, dtypes
 from uop_ir.node import UOp
@@ -23,13 +24,17 @@ from uop_ir.walk import toposort
 
 @dataclass(slots=True)
 class Linear:
-    """`const + sum(term * coefficient)`, over scalar nodes of one integer dtype."""
+    """`const + sum(term * coefficient)`, over scalar nodes of one integer dtype.
+
+    Forms are shared, so none is ever changed in place.
+    """
 
     terms: dict[UOp, int]
     const: int = 0
     dtype: DType = dtypes.i64
 
     @staticmethod
+    @lru_cache(maxsize=8192)
     def of(node: UOp) -> Linear:
         """The form of a scalar integer node. What is not a sum or a multiple becomes a term."""
         if not _parts(node):

@@ -47,12 +47,10 @@ class Layouts:
         """The nest with its row-major offsets turned into real ones."""
         blocks = self.chosen.keys() & (nest.nodes if only is None else only)
 
-        def move(node: UOp) -> UOp | None:
-            if node.op is not Op.SHRINK or node.src[0] not in blocks:
-                return None
-            return node.src[0].at(self.chosen[node.src[0]].place(Linear.of(node.src[1])).node())
+        def place(block: UOp, offset: Linear) -> Linear:
+            return self.chosen[block].place(offset) if block in blocks else offset
 
-        return nest.rewritten({}, move) if blocks else nest
+        return nest.rewritten({}, place) if blocks else nest
 
     def layout_for(self, view: UOp, lane: UOp) -> Layout | None:
         """The layout that would make a write contiguous along `lane`, if its block can take it."""

@@ -16,12 +16,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from uop_ir import Linear, Op, UOp, dtypes, substitute, toposort, transform
+from uop_ir import DType, Linear, Op, UOp, dtypes, substitute, toposort
 from uop_kernelize.nests.cost import expression_cost
 
+_SHRINK = Op.SHRINK  # Python 3.11 is slow to find an enum's member
 ZERO = UOp.const(0, dtypes.i64)
 
 Ids = Iterator[int]
+Placing = Callable[[UOp, Linear], Linear]
 
 
 @dataclass(frozen=True)
@@ -93,13 +95,9 @@ class Nest:
         """Numbers that none of the axes has."""
         return itertools.count(1 + max((a.arg.id for a in self.axes + self.fold_axes), default=0))
 
-    def rewritten(
-        self,
-        replacements: Mapping[UOp, UOp],
-        change: Callable[[UOp], UOp | None] = lambda _: None,
-    ) -> Nest:
-        """The nest with some nodes replaced, `change` tried on the others, and indices tidied."""
-        return self._with_roots(transform(self.roots, lambda u: change(u) or tidy(u), replacements))
+    def rewritten(self, replacements: Mapping[UOp, UOp], place: Placing | None = None) -> Nest:
+        """The nest through `resolve`."""
+        return self._with_roots(resolve(self.roots, replacements, place))
 
     def renamed(self, blocks: Mapping[UOp, UOp]) -> Nest:
         """The nest on other blocks."""
@@ -155,11 +153,54 @@ def unflatten(offset: Linear, shape: Sequence[int]) -> tuple[UOp, ...]:
     return tuple(indices)
 
 
-def resolve(roots: Sequence[UOp], replacements: Mapping[UOp, UOp]) -> list[UOp]:
-    """Expressions or stores with some nodes replaced, and their indices tidied."""
-    return transform(roots, tidy, replacements)
+def resolve(
+    roots: Sequence[UOp], replacements: Mapping[UOp, UOp], place: Placing | None = None
+) -> list[UOp]:
+    """Expressions or stores with some nodes replaced, and their indices tidied.
+
+    `place` may move each access, given its block and its offset. An offset is rebuilt from its
+    terms as a linear form, and not node by node, which would take twice as long.
+    """
+    new = dict(replacements)
+
+    def parts(node: UOp) -> Sequence[UOp]:
+        if node in new:
+            return ()
+        return (node.src[0], *Linear.of(node.src[1]).terms) if node.op is _SHRINK else node.src
+
+    for node in toposort(roots, parts):
+        if node in new:
+            continue
+        if node.op is _SHRINK:
+            block, offset = new[node.src[0]], _with_terms(node.src[1], new)
+            new[node] = block.at(_node_of(place(block, offset) if place else offset))
+        else:
+            new[node] = tidy_node(node.with_src(tuple([new[x] for x in node.src])))
+    return [new[root] for root in roots]
 
 
+def _with_terms(offset: UOp, new: Mapping[UOp, UOp]) -> Linear:
+    form = Linear.of(offset)
+    terms: dict[UOp, int] = {}
+    const = form.const
+    for old, weight in form.terms.items():
+        part = Linear.of(new[old])
+        const += part.const * weight
+        for term, coefficient in part.terms.items():
+            terms[term] = terms.get(term, 0) + coefficient * weight
+    return Linear({term: c for term, c in terms.items() if c}, const, form.dtype)
+
+
+def _node_of(form: Linear) -> UOp:
+    return _build(tuple(form.terms.items()), form.const, form.dtype)
+
+
+@lru_cache(maxsize=4096)
+def _build(terms: tuple[tuple[UOp, int], ...], const: int, dtype: DType) -> UOp:
+    return Linear(dict(terms), const, dtype).node()
+
+
+@lru_cache(maxsize=16384)
 def tidy_node(node: UOp) -> UOp:
     return tidy(node) or node
 
@@ -167,7 +208,7 @@ def tidy_node(node: UOp) -> UOp:
 def tidy(node: UOp) -> UOp | None:
     """A simpler node for index arithmetic, or for a mask that intervals can decide."""
     if node.op is Op.SHRINK:
-        return node.src[0].at(_canonical(node.src[1]))
+        return node.src[0].at(_node_of(Linear.of(node.src[1])))
     if node.op is Op.WHERE and node.src[0].op is Op.CONST:
         return node.src[1 if node.src[0].arg else 2]
     if node.dtype is not dtypes.i64 and node.dtype is not dtypes.bool:
@@ -182,11 +223,6 @@ def tidy(node: UOp) -> UOp | None:
         if low.bounds[1] <= high.bounds[0]:
             return low if node.op is Op.MIN else high
     return None
-
-
-@lru_cache(maxsize=4096)
-def _canonical(index: UOp) -> UOp:
-    return Linear.of(index).node()
 
 
 def divisor_of(node: UOp) -> int:

@@ -139,7 +139,9 @@ class Model:
         if pack_rows and not rows_stay:  # packed terms lie an odd number of lines apart
             rows_stay = turn_rows or _stays_cached(3 * self.line, depth, self.line)
 
-        step = self._step(blocking, rows_stay, turn_rows)
+        strided = self.rows_are_strided and not turn_rows
+        step = self.least_step(blocking.rows, blocking.vectors)
+        step += STEP_OVERHEAD + EVICTED_ROWS * (not rows_stay) + STRIDED_ROWS * strided
         tile = self.terms * step + ceil_div(self.terms, depth) * TILE_OVERHEAD
         panel_vector = self._fetch_panel(depth, panels) + pack_panel * self.packing
         row_vector = self._fetch_rows(depth, pack_rows, turn_rows)
@@ -158,14 +160,16 @@ class Model:
         reads_badly = self.panel_is_computed or straddles or evicted
         return bool(self.shuffling) or (tiles > FEW_TILES and reads_badly)
 
-    def _step(self, blocking: Blocking, rows_stay: bool, turn_rows: bool) -> float:
+    def least_step(self, rows: int, vectors: int) -> float:
         """One term of one tile. It waits for its arithmetic, its loads or the term before it."""
-        rows, vectors, target = blocking.rows, blocking.vectors, self.target
-        arithmetic = rows * vectors * self.work.product.combining
+        arithmetic, target = rows * vectors * self.work.product.combining, self.target
         loads = rows * len(self.row_side.operands) + vectors * len(self.panel_side.operands)
-        busy = max(arithmetic / target.ports, LOAD * loads / target.ports, target.latency + 1)
-        strided = self.rows_are_strided and not turn_rows
-        return busy + (STEP_OVERHEAD + EVICTED_ROWS * (not rows_stay) + STRIDED_ROWS * strided)
+        return max(arithmetic / target.ports, LOAD * loads / target.ports, target.latency + 1)
+
+    def least_time(self, rows: int, vectors: int) -> float:
+        """What tiles of this shape take at the least, however they are blocked."""
+        tiles = self.batch * self.rows / rows * self.columns / (vectors * self.lanes)
+        return tiles * self.terms * (self.least_step(rows, vectors) + STEP_OVERHEAD)
 
     def _fetch_panel(self, depth: int, panels: int) -> float:
         if self.columns * self.terms * self.itemsize <= self.l2:

@@ -7,6 +7,7 @@ in fast numerics. They are chosen first, for a nominal machine. Only then do the
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -39,6 +40,9 @@ UNROLLED_TERMS = 3
 PREFETCHED_TILES = range(2, 7)
 
 
+Block = tuple[int, int, int]  # its height, width and depth
+
+
 class Option(NamedTuple):
     model: Model
     blocking: Blocking
@@ -48,37 +52,61 @@ class Option(NamedTuple):
 def tile_candidates(work: Problem) -> Iterator[Tiles]:
     lanes = [lane for side in reversed(work.product.sides) for lane in reversed(side.axes)]
     models = [Model(work, lane) for lane in lanes]
-    options = [Option(m, b, m.estimate(b)) for m in models for b in _blockings(m)]
-
     nominal_cores = 0 if work.in_task else NOMINAL_CORES
-    model, first, _ = min(options, key=lambda option: option.estimate.time(nominal_cores))
-    alike = [o for o in options if o.model is model and o.blocking.depth == first.depth]
-
     cores = work.context.target.cores if work.has_threads else 0
-    tried = set()
-    for option in sorted(alike, key=lambda option: option.estimate.time(cores)):
-        if (block := (option.blocking.height, option.blocking.width)) not in tried:
-            tried.add(block)
-            blocks = _as_schedule(option, cores)
-            yield from (_with_prefetching(s, model) for s in (_in_strips(blocks, model), blocks))
-            yield replace(blocks, pack_rows=not blocks.pack_rows, turn_rows=False)
+
+    best = _cheapest({model: _blocks(model) for model in models}, nominal_cores)
+    model = best.model
+    alike = [block for block in _blocks(model) if block[-1] == best.blocking.depth]
+    if cores != nominal_cores:
+        best = _cheapest({model: alike}, cores)
+    yield from _variations(best, cores)
+
+    rivals = [_cheapest({model: [block]}, cores) for block in alike]
+    for rival in sorted(rivals, key=lambda option: option.estimate.time(cores)):
+        yield from _variations(rival, cores)
 
 
-def _blockings(model: Model) -> Iterator[Blocking]:
-    """Each tile that fits in the registers, in each block that fits in the L2 cache."""
-    depths: tuple[int, ...] = (*DEPTHS, TURNED_DEPTH) if model.can_turn else DEPTHS
-    tiles = list(_register_tiles(model))
-    for height, width, depth in itertools.product(
-        _up_to(model.rows, HEIGHTS),
-        _up_to(model.columns, WIDTHS),
-        [model.terms] if model.terms <= SHALLOW else _up_to(model.terms, depths),
-    ):
+def _cheapest(blocks_of: dict[Model, list[Block]], cores: int) -> Option:
+    """Try each model's tiles in each of its blocks, but for tiles that could not win in any."""
+    tiles = [(model, tile) for model in blocks_of for tile in _register_tiles(model)]
+    floors = sorted((model.least_time(*tile), k) for k, (model, tile) in enumerate(tiles))
+    best, least = None, (math.inf, 0)  # of two that tie, the tile that is listed first wins
+    for floor, k in floors:
+        if floor > least[0]:
+            break
+        model, tile = tiles[k]
+        for block in blocks_of[model]:
+            estimate = model.estimate(blocking := Blocking(*block, *tile))
+            if (rank := (estimate.time(cores), k)) < least:
+                best, least = Option(model, blocking, estimate), rank
+    assert best is not None, "the smallest block is always offered"
+    return best
+
+
+def _variations(option: Option, cores: int) -> Iterator[Tiles]:
+    """The schedule for a blocking, and then the same without strips, and packed the other way."""
+    tiles, model = _as_schedule(option, cores), option.model
+    yield _with_prefetching(_in_strips(tiles, model), model)
+    yield _with_prefetching(tiles, model)
+    yield replace(tiles, pack_rows=not tiles.pack_rows, turn_rows=False)
+
+
+def _blocks(model: Model) -> list[Block]:
+    """The blocks whose totals, with the rows that must wait beside them, fit in the L2 cache."""
+
+    def fits(block: Block) -> bool:
+        height, width, depth = block
         seldom = model.turns_rows(depth) and depth < model.terms
         totals = height * (width // SELDOM_TOUCHED if seldom else width)
         rows = height * depth if model.rows_are_strided else 0  # the others stream through
-        smallest = height <= HEIGHTS[-1] and width <= WIDTHS[-1] and depth <= SHALLOW
-        if smallest or (totals + rows) * model.itemsize <= model.l2:
-            yield from (Blocking(height, width, depth, *tile) for tile in tiles)
+        return (totals + rows) * model.itemsize <= model.l2
+
+    depths = _up_to(model.terms, (*DEPTHS, TURNED_DEPTH) if model.can_turn else DEPTHS)
+    depths = [model.terms] if model.terms <= SHALLOW else depths
+    heights, widths = _up_to(model.rows, HEIGHTS), _up_to(model.columns, WIDTHS)
+    blocks = list(itertools.product(heights, widths, depths))
+    return list(filter(fits, blocks)) or [min(blocks)]
 
 
 def _up_to(whole: int, sizes: tuple[int, ...]) -> list[int]:
