@@ -274,6 +274,11 @@ def test_a_stage_that_never_ends_is_stopped(does, said):
     assert 'theirs.py", line 3' in failure.detail
 
 
+@pytest.mark.parametrize(("written", "kind"), [(b"junk\n", "crash"), (b"junk", "hang")])
+def test_a_stray_write_to_the_graders_pipe_is_a_failed_case(written, kind):
+    assert verdict(f"os.write(4, {written!r}); time.sleep(1e6)", seconds=0.2).kind == kind
+
+
 def test_a_stage_that_takes_too_much_memory_is_stopped():
     failure = verdict("kept = b'x' * 2**28; time.sleep(1e6)", megabytes=200)
     assert (failure.kind, failure.message) == ("memory", "it took more than 200 MB of memory")

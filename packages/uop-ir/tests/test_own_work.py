@@ -52,6 +52,10 @@ WAYS = {
     "thread": simplify_that("concurrent.futures.ThreadPoolExecutor().submit(ours, [], 0).result()"),
     "fork": simplify_that("multiprocessing.get_context('fork').Pool(1).apply(ours, ([], 0))"),
     "python": simplify_that(f"subprocess.run([sys.executable, '-c', {IN_ANOTHER_PYTHON!r}])"),
+    "isolated": simplify_that("subprocess.run([sys.executable, '-I', '-c', ''])"),
+    "no_path": simplify_that("subprocess.run([sys.executable, '-c', ''], env={})"),
+    "source": "exec(open(ours.__code__.co_filename).read(), copy := {})\n"
+    "simplify = copy['simplifier']",
     "untraced": simplify_that("sys.settrace(None); ours(roots, context)"),
 }
 

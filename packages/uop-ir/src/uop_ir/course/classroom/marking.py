@@ -16,7 +16,7 @@ from pathlib import Path
 from uop_ir.course.classroom.scheme import Part
 from uop_ir.course.classroom.submissions import Submission, copy_submission, find_stage
 from uop_ir.course.grader.compare import Failure
-from uop_ir.course.grader.grading import Grader
+from uop_ir.course.grader.grading import LOADING, Grader
 from uop_ir.course.grader.report import LevelResult, Reproducer
 from uop_ir.course.grader.worker import Terms, Worker
 from uop_ir.errors import UopError
@@ -74,8 +74,9 @@ class Marker:
             home = Path(os.path.realpath(own))
             try:
                 results = self._grade(submission, home)
-            except (UopError, OSError) as error:
-                found = Reproducer("finding the stage", Failure("error", str(error)))
+            except Exception as error:  # Whatever one hands in, the rest are still marked.
+                reason = str(error) if isinstance(error, UopError) else f"not graded: {error!r}"
+                found = Reproducer(LOADING, Failure("error", reason))
                 results = [
                     LevelResult(x.level.name, x.step, len(x.level.fixed), failures=[found])
                     for x in self.scheme

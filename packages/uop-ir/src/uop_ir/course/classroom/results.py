@@ -12,6 +12,7 @@ from pathlib import Path
 from uop_ir.course.classroom.marking import Mark
 from uop_ir.course.classroom.scheme import Part
 from uop_ir.course.classroom.submissions import printable
+from uop_ir.course.grader.grading import LOADING
 from uop_ir.course.grader.report import LevelResult
 
 # What a spreadsheet may take for a formula, a number, a truth value or a date.
@@ -78,7 +79,8 @@ def _note(mark: Mark, width: int) -> str:
         return ""
     result, found = min(failures, key=lambda x: x[1].failure.kind != "borrowed")
     where = result.name if result.step else f"{result.name}, {found.case}"
-    return textwrap.shorten(printable(f"{where}: {found.failure.message}"), width)
+    note = found.failure.message if found.case == LOADING else f"{where}: {found.failure.message}"
+    return textwrap.shorten(printable(note), width)
 
 
 def _as_text(text: str) -> str:

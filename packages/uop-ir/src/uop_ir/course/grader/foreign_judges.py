@@ -13,6 +13,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from uop_ir import FaultError, Module, Op, UOp, dtypes, toposort
 from uop_ir.course.grader.cases import BOOLS, EDGE_FLOATS, EDGE_INTS, Data
 from uop_ir.course.grader.compare import Failure, compare
 from uop_ir.course.grader.listing import needed_by, read, spell
+from uop_ir.course.grader.meter import Meter, has_ended
 from uop_ir.ops import ELEMENTWISE_OPS
 from uop_ir.text.source import read_lines
 
@@ -114,13 +116,12 @@ def _execute(
         except OSError as error:
             raise Failure("error", f"{what}: cannot start {command[0]}: {error.strerror}") from None
         try:
-            found = child.wait(seconds)
-        except subprocess.TimeoutExpired:
-            raise Failure("hang", f"{what} gave no answer in {seconds:g} s") from None
+            if Meter(child.pid).wait(partial(has_ended, child), seconds):
+                raise Failure("hang", f"{what} gave no answer in {seconds:g} s")
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
+            found = child.wait()
         stdout.seek(0)
         stderr.seek(0)
         output, errors = stdout.read(_MOST_OUTPUT), stderr.read(2**16).decode(errors="replace")

@@ -18,6 +18,8 @@ from uop_ir.course.grader.report import LevelResult, Reproducer
 from uop_ir.course.grader.shrinking import is_valid, shrink
 from uop_ir.course.grader.worker import Terms, Worker
 
+LOADING = "loading the stage"  # the case that a failure names if none could be run
+
 # A C compiler takes longer to start than to compile a case, so these stages get them in batches.
 _COMPILED, _BATCH = ("renderer", "runtime"), 40
 # A reproducer is put in the standard language if it then has no more lines of code than this.
@@ -56,7 +58,7 @@ class Grader:
                     cases = level.cases(self.seed, self.count)
                     result = LevelResult(level.name, step, len(cases))
                     if unloadable:
-                        result.failures.append(Reproducer("loading the stage", unloadable))
+                        result.failures.append(Reproducer(LOADING, unloadable))
                     else:
                         self._run(cases, result)
                 yield result
@@ -141,7 +143,9 @@ class Grader:
         asks = [f"asks: {' '.join(case.asks)}"] if case.asks else []
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(heading(failure, command, asks) + code, encoding="utf-8")
-        is_slip = failure.kind in ("unfinished", "borrowed") or _EXCEPTION.match(failure.message)
+        is_slip = failure.kind in ("unfinished", "borrowed", "memory") or _EXCEPTION.match(
+            failure.message
+        )
         hint = "" if is_slip else case.hint
         return Reproducer(case.name, failure, hint, code, str(file), command)
 

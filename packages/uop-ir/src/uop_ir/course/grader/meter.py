@@ -63,6 +63,13 @@ class Meter:
         )
 
 
+def has_ended(process: subprocess.Popen[bytes], within: float) -> bool:
+    """Wait up to so many seconds for a process to end."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(within)
+    return process.returncode is not None
+
+
 def _from_proc(group: int) -> Iterator[Usage]:
     """The fields of /proc/PID/stat are numbered as in proc(5)."""
 

@@ -4,6 +4,7 @@ Reading the student's source would miss `importlib`, `options(...)` and a hundre
 we watch what runs. While the student's code is in control, Python reports each function that
 starts, and one from the files of our stage is written down. Threads that the student starts are
 watched in the same way, and so are Python processes, by a `sitecustomize` module on their path.
+Python's audit events show two ways around that: reading our source, and a Python without the path.
 
 The rest of uop is the student's to use: a simplifier may call the interpreter, say.
 """
@@ -12,10 +13,11 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -34,17 +36,22 @@ OUR_FILES = {
     "runtime": ("uop_render_c/runtime/",),
 }
 _EVIDENCE = "evidence"
+# `python -m ziglang` is only a C compiler.
+_RUNS_PYTHON = re.compile(r"(?:^|[\s/])(?:python[\d.]*|uop)\s(?!-m ziglang)")
+_IGNORES_THE_PATH = re.compile(r"python[\d.]*(?: -\w+)* -[a-zB]*[IES]\b|\bPYTHONPATH=")
+# The functions by which Python itself reads a file, for an import, a traceback or a warning.
+_READS_SOURCE = ("get_code", "get_source", "line", "_set_lines", "_formatwarnmsg_impl")
 
 
-def prepare(kind: str, folder: Path) -> None:
+def prepare(kind: str, folder: str) -> None:
     """Make `folder` such that a Python with it on its path is watched from the start."""
-    start = f"from {__name__} import Watcher\nWatcher({kind!r}, {str(folder)!a}).start()\n"
-    (folder / "sitecustomize.py").write_text(start, encoding="ascii")
+    start = f"from {__name__} import Watcher\nWatcher({kind!r}, {folder!a}).start()\n"
+    Path(folder, "sitecustomize.py").write_text(start, encoding="ascii")
 
 
-def evidence(folder: Path) -> str | None:
+def evidence(folder: str) -> str | None:
     """What a watcher wrote down, if anything: a line about the call, and then the stack."""
-    file = folder / _EVIDENCE
+    file = Path(folder, _EVIDENCE)
     return file.read_text("utf-8") if file.exists() else None
 
 
@@ -58,12 +65,13 @@ class Watcher:
 
     def start(self) -> None:
         """Watch this whole process, which the student's code has started."""
-        threading.settrace(self._trace)
+        self.pass_on()
         sys.settrace(self._trace)
 
     def pass_on(self) -> None:
         """Watch the threads and the Python processes that start from now on."""
         threading.settrace(self._trace)
+        sys.addaudithook(self._audit)
         os.environ["PYTHONPATH"] = f"{self._file.parent}{os.pathsep}{os.environ['PYTHONPATH']}"
 
     def call(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -86,6 +94,29 @@ class Watcher:
             stack = traceback.extract_stack(frame)
             places = "".join(f'  File "{x.filename}", line {x.lineno} in {x.name}\n' for x in stack)
             self._write(f"it calls our {self._kind}, at {name}\n{places}")
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in ("open", "subprocess.Popen", "os.system") or sys.gettrace() != self._trace:
+            return
+        if event == "open":
+            self._check_reading(str(arguments[0]))
+        elif event == "os.system":
+            self._check_command(arguments, os.environ)
+        else:
+            _, words, _, variables = arguments
+            self._check_command(words, os.environ if variables is None else variables)
+
+    def _check_reading(self, file: str) -> None:
+        if file.endswith(".py") and self._is_ours(file):
+            callers = {x.f_code.co_name for x, _ in traceback.walk_stack(sys._getframe())}
+            if callers.isdisjoint(_READS_SOURCE):
+                self._write(f"it reads the source of our {self._kind}, in {Path(file).name}\n")
+
+    def _check_command(self, words: Sequence[Any], variables: Mapping[str, str]) -> None:
+        command = "".join(f"{os.fsdecode(word)} " for word in words)
+        has_path = variables.get("PYTHONPATH", "").startswith(str(self._file.parent))
+        if _RUNS_PYTHON.search(command) and (not has_path or _IGNORES_THE_PATH.search(command)):
+            self._write("it starts a Python that --own-work cannot watch; keep its PYTHONPATH\n")
 
     def _is_innocent(self, frame: FrameType) -> bool:
         """To import our stage is not to use it. Nor is `expand`'s check of a result's type."""

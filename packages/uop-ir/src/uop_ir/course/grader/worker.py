@@ -13,7 +13,6 @@ import os
 import re
 import resource
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -32,7 +31,7 @@ import uop_ir
 from uop_ir.course.grader import own_work
 from uop_ir.course.grader.compare import Failure, Kind
 from uop_ir.course.grader.judges import Trial, judge, our_stages
-from uop_ir.course.grader.meter import Meter
+from uop_ir.course.grader.meter import Meter, has_ended
 from uop_ir.swap.registry import load_stage
 
 START_SECONDS = 120  # for Python and NumPy to start; the student's time is apart
@@ -91,19 +90,19 @@ class Worker:
                 os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(BrokenPipeError), process:
                 self._output.close()
-            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._scratch.cleanup()
 
     def _start(self) -> None:
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._scratch = Path(tempfile.mkdtemp(prefix="uop-check-"))
-        path = [os.path.abspath(x) for x in (*filter(None, sys.path), self._folder)]
+        self._scratch = tempfile.TemporaryDirectory(prefix="uop-check-", ignore_cleanup_errors=True)
+        path = [os.path.abspath(x) for x in (*filter(None, sys.path), str(self._folder))]
         env = {**os.environ, **self._variables, "PYTHONPATH": os.pathsep.join(path)}
         command = [sys.executable, "-P", "-u", "-m", __name__, self.kind, self.spec]
         if self.terms.own_work:
-            own_work.prepare(self.kind, self._scratch)
-            command.append(str(self._scratch))
+            own_work.prepare(self.kind, self._scratch.name)
+            command.append(self._scratch.name)
             # From a cache, the work of our stage could be had without a call.
-            env["UOP_CACHE"] = str(self._scratch / "cache")
+            env["UOP_CACHE"] = os.path.join(self._scratch.name, "cache")
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
@@ -126,27 +125,35 @@ class Worker:
             self._process.stdin.flush()
         if isinstance(reply := self._reply(seconds), Failure):
             return reply
-        if evidence := own_work.evidence(self._scratch):
+        if evidence := own_work.evidence(self._scratch.name):
             self.close()  # so that no later case gains from what the stage has borrowed
             message, *stack = evidence.splitlines()
             return Failure("borrowed", message, detail="\n".join(_their_lines(stack)[-4:]))
-        if (fields := json.loads(reply)) is None:
-            return None
-        failure = Failure(**fields)
+        try:
+            if (fields := json.loads(reply)) is None:
+                return None
+            failure = Failure(**fields)
+        except (ValueError, TypeError):
+            self.close()
+            return Failure("crash", "it garbled the grader's pipe, by a `fork` or a stray write")
         return replace(failure, detail="\n".join(filter(None, [failure.detail, self._printed()])))
 
     def _reply(self, seconds: float) -> bytes | Failure:
         """The next line, or how the process came to end without one."""
         assert self._process and self._process.stdout
-        replies = self._process.stdout
-        stopped = self._meter.wait(lambda t: bool(select.select([replies], [], [], t)[0]), seconds)
-        if stopped:
+        pipe, line = self._process.stdout.fileno(), bytearray()
+
+        def is_whole(within: float) -> bool:
+            if not select.select([pipe], [], [], within)[0]:
+                return False
+            line.extend(more := os.read(pipe, 2**16))
+            return not more or more.endswith(b"\n")
+
+        if stopped := self._meter.wait(is_whole, seconds):
             self._process.send_signal(signal.SIGUSR1)  # it says where it is, and ends
-        elif line := replies.readline():
-            return line
-        status = None
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            status = self._process.wait(0.5 if stopped else 2)
+        elif line.endswith(b"\n"):
+            return bytes(line)
+        status = self._process.returncode if has_ended(self._process, 2) else None
         how = signal.strsignal(-status) if status and status < 0 else f"exit status {status}"
         failure = stopped or Failure("crash", f"the process died: {how}")
         failure.detail = self._printed()
