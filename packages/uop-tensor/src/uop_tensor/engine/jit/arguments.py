@@ -29,8 +29,9 @@ class Arguments:
 
     __slots__ = ("any_array", "arrays", "key", "objects", "places", "tensors")
 
-    def __init__(self, key: list[Any], any_array: bool) -> None:
-        self.key, self.any_array = key, any_array
+    def __init__(self, keywords: tuple[str, ...], any_array: bool) -> None:
+        self.key: list[Any] = [keywords]
+        self.any_array = any_array
         self.tensors: list[Handle] = []
         self.places: dict[int, int] = {}  # by the id of a tensor or an array, its place among those
         self.arrays: dict[int, Any] = {}  # by place, each argument that was not yet a tensor
@@ -43,7 +44,7 @@ class Arguments:
             if place == len(self.tensors):
                 self.tensors.append(x)
             value = x._value
-            self.key += place, value.type, 2 if value.leaf else value.tracked
+            self.key += place, value.type, status(value)
         elif kind in PLAIN:
             self.key.append((kind, spelling(x)))  # the type tells 1 from 1.0 and True
         elif self._is_array(x):

@@ -93,24 +93,28 @@ class _Compiled:
         settings = uop_ir.settings(quick=True)
         started = perf_counter() if settings.debug else 0.0
         key: list[Any] = [settings, state.training, not state.no_grad]
-        # Most calls have only tensors. For those, this loop does what `Arguments` would.
-        given, places = None, {}  # type: ignore[var-annotated]
+        # Most calls have only tensors, by position. They need no `Arguments`.
+        places: dict[Handle, int] = {}
+        only_tensors = not named
         for x in args:
             if not isinstance(x, Handle):
-                given = self._take_apart(key := key[:3], args, named)
+                only_tensors = False
                 break
             value = x._value
             key += places.setdefault(x, len(places)), value.type, 2 if value.leaf else value.tracked
-        if named and given is None:
-            given = self._take_apart(key := key[:3], args, named)
-        arguments, signature = [*places] if given is None else given.tensors, tuple(key)
+        if only_tensors:
+            given, arguments = None, [*places]
+        else:
+            given = self._take_apart(args, named)
+            key[3:], arguments = given.key, given.tensors
+        signature = tuple(key)
         for replay in self.replays.young.get(signature) or self.replays.get(signature) or ():
             if (tensors := replay.outsiders_for(arguments)) is not None:
                 if (_ENVIRONMENT is None or b"UOP_JIT_CHECK" in _ENVIRONMENT) and _checking():
                     return self._check(replay, args, named, settings)
                 self.retraces = 0
                 return replay.run(tensors, settings.debug, started, replay.stores)
-        given = given or self._take_apart([], args, named)
+        given = given or self._take_apart(args, named)
         try:
             replay, tensors, streams = self._trace(given, args, named, settings)
         except (JitError, AttributeError, TypeError) as error:
@@ -131,12 +135,8 @@ class _Compiled:
             self.any_array = True
             raise error from None
 
-    def _take_apart(
-        self, key: list[Any], args: tuple[Any, ...], named: dict[str, Any]
-    ) -> Arguments:
-        """The call's `Arguments`, which add their part to `key`."""
-        key += named
-        given = Arguments(key, self.any_array)
+    def _take_apart(self, args: tuple[Any, ...], named: dict[str, Any]) -> Arguments:
+        given = Arguments(tuple(named), self.any_array)
         for k, x in enumerate((*args, *named.values())):
             if k == 0 and args and not isinstance(x, Handle) and self._is_method_of(x):
                 given.add_object(x)
@@ -243,7 +243,7 @@ class _Compiled:
         named: dict[str, Any],
         settings: Settings,
     ) -> Any:
-        new, tensors, _ = self._trace(self._take_apart([], args, named), args, named, settings)
+        new, tensors, _ = self._trace(self._take_apart(args, named), args, named, settings)
         if not old.agrees_with(new):
             raise JitError(
                 f"UOP_JIT_CHECK: {self.name} now traces differently, so it reads something that "

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
-from operator import call, is_
+from operator import is_
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -48,19 +48,17 @@ class Guard(NamedTuple):
 class Guards:
     def __init__(self, guards: Iterable[Guard] = ()) -> None:
         self.guards = list(guards)
-        self.reads = [guard.read for guard in self.guards]
-        self.expected = [guard.expected for guard in self.guards]
+        self.checks = [[guard.read, guard.expected] for guard in self.guards]
 
     def hold(self) -> bool:
         try:
-            found = [*map(call, self.reads)]
+            for check in self.checks:
+                if (found := check[0]()) is not check[1]:
+                    if not same(found, check[1]):
+                        return False
+                    check[1] = found  # equal, but a new object: the next call can be quick again
         except (LookupError, AttributeError, ValueError):
             return False
-        if all(map(is_, found, self.expected)):
-            return True
-        if not all(map(same, found, self.expected)):
-            return False
-        self.expected = found  # equal, but new objects: the next call can be quick again
         return True
 
     def broken(self) -> list[Guard]:

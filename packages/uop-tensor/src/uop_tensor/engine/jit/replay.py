@@ -239,9 +239,9 @@ class Replay:
         except BaseException:
             random.take_back()  # which finds nothing to do if the step has ended
             raise
-        results: list[Handle] = []
+        types, results = self.types, []
         for k in self.outputs.results:
-            results.append(wrap(Value(self.types[k], None, (), False, 0, blocks[k])))
+            results.append(wrap(Value(types[k], None, (), False, 0, blocks[k])))
         if self.histories:
             self._give_histories(results, values, arrays)
         if type(self.result) is Slot:
