@@ -187,3 +187,20 @@ def test_cgroup_quotas(tmp_path, membership, files, cores):
 def test_threads_follow_affinity(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3}, raising=False)
     assert settings().threads == 1
+
+
+def test_quick_settings_follow_every_change_but_the_cores(monkeypatch):
+    monkeypatch.setenv("OTHER", "1")
+    changes = [
+        lambda: monkeypatch.setenv("UOP_OPT", "0"),
+        lambda: monkeypatch.setenv("UOP_OPT", "2"),
+        lambda: monkeypatch.setenv("LATER", "1"),
+        lambda: monkeypatch.delenv("UOP_OPT"),
+        lambda: (monkeypatch.delenv("OTHER"), monkeypatch.setenv("UOP_DEBUG", "1")),
+    ]
+    for change in changes:
+        settings(quick=True)
+        change()
+        assert settings(quick=True) == settings()
+        with options(threads=7):
+            assert settings(quick=True).threads == 7

@@ -152,6 +152,7 @@ CHANGES = [
     ("m = Box(a=times(2))", "return sum(nn.parameters(m), x)", "m.b = times(3)"),
     ("m = Box(a=times(2), b=None)", "return sum(nn.parameters(m), x)", "m.b = times(3)"),
     ("m = Box(a=times(2), b=[])", "return sum(nn.parameters(m), x)", "m.b.append(times(3))"),
+    ("s = nn.LinearLR(nn.SGD(nn.parameters(times(2))))", "return x * s.last_epoch", "s.step()"),
 ]
 
 # What exists, and a body that changes it. What is printed as `seen` must agree too.

@@ -131,10 +131,24 @@ _VARIABLES = (*(f"UOP_{field.upper()}" for field in _READERS), "UOP_CACHE", "CC"
 _ENCODED = tuple(map(os.fsencode, _VARIABLES))
 
 
+class _Recent:
+    """A snapshot, and just enough of what it was made from to tell quickly that it still holds.
+
+    A variable that is added becomes the environment's last key. So while that key is the same
+    object, only those of our variables that were set can have changed.
+    """
+
+    def __init__(self, environment: dict[bytes, bytes]) -> None:
+        self.until = monotonic() + CORES_KEPT_SECONDS
+        self.configured, self.items = _configured, _overrides.items
+        self.last_key = next(reversed(environment))
+        self.variables = [(k, environment[k]) for k in _ENCODED if k in environment]
+        self.settings = settings()
+
+
 class _Overrides(threading.local):
     items: tuple[tuple[str, Any], ...] = ()
-    # For `settings(quick=True)`: until when, what the last snapshot was made from, and itself.
-    recent: tuple[float, list[Any], Any] = (0.0, [], None)
+    recent: _Recent | None = None
 
 
 _overrides = _Overrides()
@@ -202,13 +216,22 @@ def settings(*, quick: bool = False) -> Settings:
 
     Counting the cores is a system call. With `quick`, a count from a moment ago will do.
     """
-    if quick and _PLAIN is not None and not (WATCHED or EXPLAINING):
-        until, known, found = _overrides.recent
-        sources = [_configured, _overrides.items, *map(_PLAIN.get, _ENCODED)]
-        if sources != known or monotonic() > until:
-            found = settings()
-            _overrides.recent = monotonic() + CORES_KEPT_SECONDS, sources, found
-        return found  # type: ignore[no-any-return]
+    if quick and _PLAIN and not (WATCHED or EXPLAINING):
+        recent = _overrides.recent
+        if (
+            recent is not None
+            and recent.items is _overrides.items
+            and recent.configured is _configured
+            and recent.last_key is next(reversed(_PLAIN))
+            and recent.until > monotonic()
+        ):
+            for name, value in recent.variables:
+                if _PLAIN.get(name) != value:
+                    break
+            else:
+                return recent.settings
+        recent = _overrides.recent = _Recent(_PLAIN)
+        return recent.settings
     found = _snapshot(
         _environment(), _configured + _overrides.items, usable_cores(), _count_reloads()
     )
@@ -230,8 +253,7 @@ def wants_origins() -> bool:
 
 
 def _environment() -> tuple[str | bytes | None, ...]:
-    plain = _PLAIN
-    return tuple(map(os.environ.get, _VARIABLES) if plain is None else map(plain.get, _ENCODED))
+    return tuple(map(os.environ.get, _VARIABLES) if _PLAIN is None else map(_PLAIN.get, _ENCODED))
 
 
 def _count_reloads() -> int:

@@ -6,6 +6,7 @@ modules     whose code is watched
 lookup      looking into objects without running their code
 bytecode    Python's instructions, in a few words
 reads       the Python state that a function read, as guards
+shadow      following the values on one frame's stack
 watch       running a function while noting that state
 captures    a search for where a function's tensors are held
 arguments   a call's tensors and its signature

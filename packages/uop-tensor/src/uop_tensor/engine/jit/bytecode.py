@@ -1,4 +1,4 @@
-"""Python's bytecode, in the few words that `watch` needs.
+"""Python's bytecode, in the few words that `shadow` needs.
 
     self.layers[i]      variable self, attribute layers, variable i, item
 
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-Action = tuple[str, Any]  # the name of a method of `watch.Shadow`, and its argument
+Action = tuple[str, Any]  # the name of a method of `shadow.Shadow`, and its argument
 
 # These move no value that the function could have read. A call's empty slot is not counted.
 _IDLE = {"EXTENDED_ARG", "KW_NAMES", "NOP", "NOT_TAKEN", "PRECALL", "PUSH_NULL", "RESUME"}

@@ -114,7 +114,7 @@ class Reads:
         if kind in PLAIN or thing is MISSING or id(thing) in self.outside:
             return thing
         self._names[id(thing)] = name
-        if issubclass(kind, _io._IOBase):  # writing is a side effect, and `watch` notes reading
+        if issubclass(kind, _io._IOBase):  # writing is a side effect, and `shadow` notes reading
             self.files[id(thing)] = thing
             return thing
         self.outside[id(thing)] = thing
