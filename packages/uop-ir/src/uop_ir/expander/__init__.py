@@ -76,9 +76,13 @@ def _type_of(name: str, operands: Sequence[UOp]) -> Type:
     return node.dtype, node.shape
 
 
+def _is_ours_in_use() -> bool:
+    return stage("expander") is expander
+
+
 def expand(name: str, operands: Sequence[UOp], context: Context = Context()) -> UOp:  # noqa: B008
     """The op `name` as the expander in use builds it, or as ours does if that one declines."""
-    if stage("expander") is expander:
+    if _is_ours_in_use():
         return expander(name, operands, context)
     from uop_ir.swap.boundary import call_stage, describe  # `uop run` starts faster without these
     from uop_ir.swap.verify import broke
@@ -100,7 +104,7 @@ def expand_math(node: UOp, context: Context = Context()) -> UOp:  # noqa: B008
     """
     unchanged = {x: x for x in node.src}
     result = expand(math_name(node.op), node.src, context)
-    if stage("expander") is expander:
+    if _is_ours_in_use():
         return result
 
     def step(u: UOp) -> UOp | None:
