@@ -183,6 +183,11 @@ def test_long_distances_keep_no_partial_sums():
     assert len(plan.kernels) == 1 and len(plan.buffers) == 3
 
 
+def test_a_subtraction_stores_no_negated_copy_of_its_operand():
+    x, y = pairs(data(40, 30), -data(50, 30))
+    assert len(plan_of(fold((x + y) * (x + y), Op.ADD, 2)).buffers) == 3
+
+
 def test_what_could_fault_on_a_tiles_edge_or_has_no_reuse_is_not_tiled():
     x, y = pairs(data(7, 9, dtype=np.int32), data(11, 9, dtype=np.int32).maximum(1))
     a, b = pairs(data(7, 9), data(11, 9))

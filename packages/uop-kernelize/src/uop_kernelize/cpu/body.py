@@ -111,7 +111,8 @@ def _in_place(job: Job) -> dict[UOp, UOp]:
 
 def _in_tile(nest: Nest, rows: Rows, top: Linear, row: UOp, scratch: dict[UOp, UOp]) -> Nest:
     """The nest on the rows from `top` on, which `row` counts, with its local blocks in scratch."""
-    axes, views = row_axes(nest, rows.rows), {}
+    axes = row_axes(nest, rows.rows)
+    views: dict[UOp, UOp] = {}
     for view in (view for view in nest.reads + nest.writes if view.memory in scratch):
         inside = within_row(view, axes)
         assert inside is not None, "grouping checked that each nest keeps to its row"

@@ -143,8 +143,8 @@ class _Fuser:
         if not self._is_cheap(estimate) or (repeated and estimate.cycles > CHEAP):
             return "it costs more to compute again than to read back"
         # In a fold's inner loop even a cheap value is too dear, unless it costs next to nothing.
-        widens = node.op is Op.CAST and self.estimates[node.src[0]].cycles == 0
-        free = estimate.constant or widens or node.size == 1
+        bare = (node.op is Op.CAST or _negates(node)) and self.estimates[node.src[0]].cycles == 0
+        free = estimate.constant or bare or node.size == 1
         if self.tuned and not free and any(site.repeated and site.in_fold for site in sites):
             return "a reduction reads each of its elements many times"
         return None
@@ -223,6 +223,12 @@ class _Fuser:
                 )
             estimates[node] = estimate
         return estimates
+
+
+def _negates(node: UOp) -> bool:
+    """Whether this is `x * -1`, which is how a subtraction's second operand is written."""
+    factor = node.src[-1].src[0] if node.src[-1].op is Op.EXPAND else node.src[-1]
+    return node.op is Op.MUL and factor.op is Op.CONST and factor.arg == -1
 
 
 def _places(sites: list[Site]) -> int:

@@ -44,13 +44,9 @@ class Side(NamedTuple):
 
 
 class Product(NamedTuple):
-    """The two sides of a contraction. Any other output axis is a batch.
-
-    `combining` is the cost in cycles of making a term from the operands and adding it to the total.
-    """
+    """The two sides of a contraction. Any other output axis is a batch."""
 
     sides: tuple[Side, Side]
-    combining: int
 
     @staticmethod
     @lru_cache(maxsize=1024)
@@ -90,11 +86,11 @@ def _split(nest: Nest, uses: Uses, left: frozenset[UOp], right: frozenset[UOp]) 
     mixed = list(filter(is_mixed, nodes))
     if any(u.op is Op.LOAD or u.op in _UNSAFE for u in mixed):
         return None
-    multiply_add = nest.fold_op is Op.ADD and nest.term.op is Op.MUL  # which is one instruction
-    combining = sum(map(op_cost, mixed)) + (not multiply_add)
+    if sum(map(op_cost, mixed)) > MOST_COMBINING:
+        return None
 
     def side(axes: frozenset[UOp]) -> Side:
         operands: Sequence[UOp] = [u for u in nodes if uses[u] & axes and not is_mixed(u)]
         return Side(tuple(axis for axis in nest.axes if axis in axes), tuple(operands))
 
-    return Product((side(left), side(right)), combining) if combining <= MOST_COMBINING else None
+    return Product((side(left), side(right)))

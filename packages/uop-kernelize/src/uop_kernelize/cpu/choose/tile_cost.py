@@ -161,8 +161,11 @@ class Model:
         return bool(self.shuffling) or (tiles > FEW_TILES and reads_badly)
 
     def least_step(self, rows: int, vectors: int) -> float:
-        """One term of one tile. It waits for its arithmetic, its loads or the term before it."""
-        arithmetic, target = rows * vectors * self.work.product.combining, self.target
+        """One term of one tile. It waits for its arithmetic, its loads or the term before it.
+
+        A term counts as one multiply-add. A dearer one slows all tiles alike, or uses other ports.
+        """
+        arithmetic, target = rows * vectors, self.target
         loads = rows * len(self.row_side.operands) + vectors * len(self.panel_side.operands)
         return max(arithmetic / target.ports, LOAD * loads / target.ports, target.latency + 1)
 
