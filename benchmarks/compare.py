@@ -122,10 +122,13 @@ class Runner:
         rounds = self.results.get((workload, peer))
         return statistics.median(figures[key] for figures in rounds) if rounds else math.nan
 
-    def ratio(self, workload: str, ours: str, rivals: list[str], key: str = "ms") -> str:
+    def ratios(self, workload: str, ours: str, rivals: list[str], key: str) -> list[float]:
         theirs = [self.results[workload, p] for p in rivals if (workload, p) in self.results]
         rounds = zip(self.results[workload, ours], *theirs, strict=True)
-        ratios = [min(r[key] for r in others) / mine[key] for mine, *others in rounds]
+        return [min(r[key] for r in others) / mine[key] for mine, *others in rounds]
+
+    def ratio(self, workload: str, ours: str, rivals: list[str], key: str = "ms") -> str:
+        ratios = self.ratios(workload, ours, rivals, key)
         return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
@@ -191,7 +194,6 @@ def report(runner: Runner, workloads: list[str], peaks: tuple[float, float]) -> 
         compare(f"GPT-2, ms a token ({share})", "gpt2", "uop", "transformers")
     compare("the mnist process, empty cache, ms", "mnist", "uop", "torch")
     compare("the mnist process, warm cache, ms", "mnist", "uop_warm", "torch")
-    compare("the first gpt_step, empty cache, ms", "gpt_step", "uop", "jax", "first_ms")
     compare("peak memory of `uop train --data mnist`, MB", "mnist", "uop_train", "torch", "peak_mb")
     compare("peak memory of gpt_step, MB", "gpt_step", "uop", "torch", "peak_mb")
     print_table(["workload", "ratio", "uop, ms", *RIVALS, *BYSTANDERS, "share of peak"], main)

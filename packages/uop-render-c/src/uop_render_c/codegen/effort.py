@@ -29,7 +29,8 @@ def _is_plain(helper: Name, target: Target) -> bool:
     if helper.stem.startswith("exact_"):
         return False
     if helper.lanes == 1:
-        return True
+        # Addresses that may wrap are worked out in u64, lane by lane. The passes rejoin the lanes.
+        return helper.text != "u64"
     if helper.stem in ("all_", "fma_", "sqrt_") and helper.text not in paragraphs("gcc.h"):
         return False  # its general definition goes lane by lane
     return helper.element[1:] in ("32", "64") and helper.size <= target.vector_bytes
