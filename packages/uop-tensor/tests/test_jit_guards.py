@@ -55,6 +55,11 @@ CHANGES = [
         "with g() as n: return x * n",
         "k = 3",
     ),
+    (
+        "def make(ks): return functools.singledispatch(lambda n: ks[0])\nks = [2]; g = make(ks)",
+        "return x * g(0)",
+        "ks[0] = 3",
+    ),
     ("m = types.ModuleType('m'); m.k = 2", "return x * m.k", "m.k = 3"),
     ("m = modules['settings']; m.k = 2", "from settings import k; return x * k", "m.k = 3"),
     ("m = modules['settings']; m.k = 2", "import settings; return x * settings.k", "m.k = 3"),
@@ -84,6 +89,7 @@ CHANGES = [
         "return x * dataclasses.asdict(c)['k']",
         "c.k = 3",
     ),
+    ("c = Box(k=2)", "match c:\n  case Box(k=k): return x * k", "c.k = 3"),
     ("E = enum.Enum('E', 'A B'); e = E.A", "return x * e.value", "e = E.B"),
     ("w = Tensor([[1.0]]); w.k = 2", "return x * w.k", "w.k = 3"),
     # Classes.
@@ -316,6 +322,30 @@ def test_a_debugger_still_sees_the_lines():
     finally:
         sys.settrace(outer)
     assert results == [2, 3] and lines == ["call", "line", "return"] * 2
+
+
+def test_a_trace_made_at_a_debuggers_prompt_is_not_trusted():
+    scale, results = [2], []
+    f = jit(lambda x: x * scale[0])
+
+    def prompt(frame, event, argument):
+        for scale[0] in (2, 3):
+            results.append(f(Tensor([[1.0]])).item())
+
+    outer = sys.gettrace()
+    sys.settrace(prompt)
+    plain(None)
+    sys.settrace(outer)
+    assert results == [2, 3]
+
+
+def test_a_class_from_globals_without_a_name():
+    cell = {}
+    exec("class A:\n def __call__(self, x): return x * 2", cell)
+    f = jit(cell["A"]())
+    f(Tensor([[1.0]]))
+    cell["A"].__call__ = lambda self, x: x * 3
+    assert f(Tensor([[1.0]])).item() == 3
 
 
 class Net:

@@ -115,10 +115,15 @@ def traced(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def call(*args: Any, **named: Any) -> Any:
-        given = (*args, *named.values()) if named else args
-        src = [value_of(x) for x in given if isinstance(x, Handle)]
-        signature = [x._value.type if isinstance(x, Handle) else x for x in given]
-        key = (function, *signature, *named)
+        trace, src = state.trace, []
+        parts: list[Any] = [function, *named]
+        for x in (*args, *named.values()) if named else args:
+            if isinstance(x, Handle):
+                src.append(operand := x._value if trace is None else value_of(x))
+                parts.append(operand.type)
+            else:
+                parts.append(x)
+        key = tuple(parts)
         found = _traces.get(key) or _traces.put(key, unwatched(_trace, function, args, named))
         recipe, several = found
         value = record(recipe, src)

@@ -112,6 +112,7 @@ def _translate(instruction: dis.Instruction) -> tuple[Action, ...]:
         "BINARY_SLICE": (("build_slice", 2), ("item", None)),
         "CALL_KW": (("drop", None), ("call", argument)),  # the names of the keywords come last
         "IS_OP": (("drop", None), ("drop", None), ("compute", (None, 0))),
+        "MATCH_CLASS": (("anything", None), ("reflect", None)),
         "IMPORT_FROM": (("anything", None), ("attribute", argument)),
         "LOAD_SUPER_ATTR": (("anything", None), ("attribute", argument)),
     }

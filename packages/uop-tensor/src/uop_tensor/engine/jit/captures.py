@@ -18,8 +18,7 @@ from typing import Any
 
 from uop_tensor.engine.handle import Handle
 from uop_tensor.engine.jit.guards import PLAIN, Guard
-from uop_tensor.engine.jit.lookup import own_attributes
-from uop_tensor.engine.jit.modules import Kind, kind_of
+from uop_tensor.engine.jit.lookup import is_watched_class, own_attributes
 
 Link = tuple[Callable[[Any, Any], Any], Any, Any, Any]  # get(holder, key) is child
 
@@ -69,7 +68,7 @@ class Reach:
 
 def _openings(thing: object) -> Iterator[Guard]:
     """Guards on where a model could gain a layer: a new attribute, a None or an empty container."""
-    if not isinstance(thing, Handle | type) and kind_of(type(thing).__module__) is Kind.WATCHED:
+    if not isinstance(thing, Handle | type) and is_watched_class(type(thing)):
         table = own_attributes(thing) or {}
         yield Guard("the number of attributes", table.__len__, len(table))
         for name, x in table.items():

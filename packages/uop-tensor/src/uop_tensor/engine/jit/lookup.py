@@ -26,6 +26,12 @@ def is_built_in(cls: type) -> bool:
     return bool(cls.__flags__ & 1 << 8)  # Py_TPFLAGS_IMMUTABLETYPE
 
 
+def is_watched_class(cls: type) -> bool:
+    # A class that `exec` makes, in globals with no name, claims to be from "builtins".
+    watched = cls.__module__ == "builtins" or kind_of(cls.__module__) is Kind.WATCHED
+    return watched and not is_built_in(cls)
+
+
 def find_in_class(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
 

@@ -56,6 +56,7 @@ from uop_tensor.engine.jit.lookup import (
     is_array,
     is_built_in,
     is_stream,
+    is_watched_class,
     own_attributes,
     slot_contents,
 )
@@ -103,7 +104,8 @@ class Reads:
         self._names: dict[int, str] = {}
         self._cells: dict[tuple[CodeType, str], list[CellType]] = defaultdict(list)
         self._searched: dict[tuple[str, bool], int] = {}  # how many of `used`, for each name
-        self._classes: set[int] = set()
+        self._classes: set[int] = set()  # by id, those whose special methods are guarded
+        self._codes: set[int] = set()  # by id, the code whose closures are known
         self._reflective = False
 
     # ---- Objects
@@ -126,7 +128,7 @@ class Reads:
             (self.see if watched else self.see_and_use)(thing.__self__, "self")
         elif issubclass(kind, _random.Random) or kind.__name__ in ("Generator", "RandomState"):
             self.streams.append(name)
-        elif not issubclass(kind, type) and kind_of(kind.__module__) is Kind.WATCHED:
+        elif not issubclass(kind, type) and is_watched_class(kind):
             self.fact(thing, "class", partial(type, thing))
         return thing
 
@@ -148,6 +150,7 @@ class Reads:
         codes = [function.__code__]
         for code in codes:
             codes += [x for x in code.co_consts if isinstance(x, CodeType)]
+            self._codes.add(id(code))
             for variable in cells.keys() & code.co_freevars:
                 self._cells[code, variable].append(cells[variable])
         for part in ("__code__", "__defaults__"):  # a notebook's autoreload swaps these
@@ -155,6 +158,14 @@ class Reads:
                 self.fact(function, part, partial(getattr, function, part))
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             self.see(default, f"a default of {name}")
+
+    def enter(self, code: CodeType) -> None:
+        """`code` begins to run. A closure that came through unwatched code must be searched for."""
+        if id(code) not in self._codes and set(code.co_freevars) - {"__class__"}:
+            for holder in gc.get_referrers(code):
+                if type(holder) is FunctionType:
+                    self.see(holder, code.co_name)
+        self._codes.update(map(id, (code, *code.co_consts)))  # what it defines is its own
 
     def is_outside(self, thing: object) -> bool:
         return id(thing) in self.outside or issubclass(type(thing), type | ModuleType)
@@ -168,7 +179,7 @@ class Reads:
     def use(self, thing: Any) -> None:
         """`thing` goes to code that is not watched, which may read all that is in it."""
         if id(thing) in _REFLECTIVE or type(thing) in (operator.attrgetter, operator.methodcaller):
-            self._reflect()
+            self.reflect()
         todo = [thing] if type(thing) not in PLAIN and self.is_outside(thing) else []
         while todo:
             if id(thing := todo.pop()) not in self.used and not issubclass(type(thing), Handle):
@@ -228,14 +239,13 @@ class Reads:
     def methods(self, cls: type) -> None:
         """Guard the methods that Python calls without naming them, such as `__call__`."""
         for base in cls.__mro__:
-            if id(base) not in self._classes and not is_built_in(base):
+            if id(base) not in self._classes and is_watched_class(base):
                 self._classes.add(id(base))
-                if kind_of(base.__module__) is Kind.WATCHED:
-                    for name, method in list(vars(base).items()):
-                        if name.startswith("__") and isinstance(method, FunctionType):
-                            self.class_attribute(base, name)
+                for name, method in list(vars(base).items()):
+                    if name.startswith("__") and isinstance(method, FunctionType):
+                        self.class_attribute(base, name)
 
-    def _reflect(self) -> None:
+    def reflect(self) -> None:
         """From now on, any attribute of any used object may be read."""
         if not self._reflective:
             self._reflective, used, self.used = True, self.used, {}
@@ -243,7 +253,7 @@ class Reads:
                 self.use(thing)
 
     def _all_attributes(self, thing: object) -> list[Any]:
-        classes = [x for x in type(thing).__mro__ if kind_of(x.__module__) is Kind.WATCHED]
+        classes = [x for x in type(thing).__mro__ if is_watched_class(x)]
         names = [name for cls in classes for name in vars(cls) if not name.startswith("__")]
         return [own_attributes(thing), *[self.attribute(thing, name)[0] for name in names]]
 

@@ -206,6 +206,9 @@ class Shadow:
         getter = value.fget if type(value) is property else find_in_class(type(value), "__get__")
         return self.use(value, None if _is_watched(getter) else owner)
 
+    def reflect(self, frame: FrameType, _: None) -> None:
+        self.reads.reflect()
+
     def set_attribute(self, frame: FrameType, name: str) -> None:
         value, owner = self.pop_many(2)
         self.use(value)

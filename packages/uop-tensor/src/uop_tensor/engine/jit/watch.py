@@ -21,6 +21,10 @@ from uop_tensor.engine.jit.shadow import Shadow
 R = TypeVar("R")
 
 
+def _nothing() -> None:
+    """A call that Python should report, even if the function to be watched makes none."""
+
+
 class Watcher:
     """`roots` are what the function is given, by name. Its globals need not be among them."""
 
@@ -31,6 +35,7 @@ class Watcher:
             self.reads.methods(type(root))
             self.reads.facts.pop((id(root), "class"), None)  # which would keep it alive
         self.debugger: Any = None
+        self.is_called = False
 
     def run(self, function: Callable[..., R], /, *args: Any, **named: Any) -> R:
         self.reads.see_callable(function, getattr(function, "__name__", "self"))
@@ -41,12 +46,16 @@ class Watcher:
             sys._getframe().f_trace_opcodes = False
             state.watching = True
             sys.settrace(mine)
+            _nothing()
             return function(*args, **named)
         finally:
-            state.watching = was_watching
-            if sys.gettrace() is mine:
-                sys.settrace(outer)
-            else:  # `breakpoint()` took over, so some reads went unseen
+            state.watching, last = was_watching, None
+            try:
+                last = sys.gettrace()
+            finally:
+                sys.settrace(outer if last is None or last is mine else last)
+            # `breakpoint()` may have taken over, and at a debugger's prompt nothing is reported.
+            if last is not mine or not self.is_called:
                 self.reads.streams.append("the debugger")
 
     def changes(self) -> list[str]:
@@ -57,9 +66,11 @@ class Watcher:
 
     def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Python calls this for each new frame, and then what this gives for each instruction."""
-        kind = kind_of(frame.f_globals.get("__name__"))
+        self.is_called, kind = True, kind_of(frame.f_globals.get("__name__"))
         if kind is Kind.UNWATCHED or (kind is not Kind.WATCHED and not self._follows(frame, kind)):
             return None
+        if kind is Kind.WATCHED:
+            self.reads.enter(frame.f_code)
         shadow = Shadow(self.reads, frame, self.debugger and self.debugger(frame, event, argument))
         frame.f_trace, frame.f_trace_opcodes = shadow, True
         return shadow
