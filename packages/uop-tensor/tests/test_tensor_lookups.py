@@ -7,7 +7,7 @@ import pytest
 from pytest import raises
 from tensor_checks import close, grad, grid, inf, nan, ones, param, same
 
-from uop_tensor import Tensor
+from uop_tensor import Tensor, jit
 from uop_tensor.nn import AdamW, Embedding
 
 
@@ -133,3 +133,20 @@ def test_byte_labels_with_many_classes():
 
 def test_of_several_writes_to_one_place_the_last_counts():
     same(Tensor([1.0, 2.0]).scatter(0, Tensor([0, 0, 0]), Tensor([nan, 5.0, 4.0])), [4, 2])
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jit], ids=["plain", "jit"])
+def test_a_bad_index_is_named(wrap):
+    table = Tensor(np.zeros((4, 3), np.float32))
+    loss = wrap(lambda ids, y: (table.embedding(ids) + table[ids * 2 - 1]).cross_entropy(y))
+    loss(Tensor([0, 1]), Tensor([0, 1])).item()
+    cases = {"9, at .1.": ([0, 9], [0, 0]), "5, at .0.": ([3, 0], [0, 0]), "-7": ([0, 0], [-7, 0])}
+    for named, (ids, labels) in cases.items():
+        with raises(IndexError, match=f"it is {named}"):
+            loss(Tensor(ids), Tensor(labels)).item()
+
+
+def test_a_bad_index_that_comes_from_a_large_product_is_named():
+    x = Tensor(np.ones((200, 200), np.float32))
+    with raises(IndexError, match="it is 200, at"):
+        x[(x @ x).int()[0]].numpy()

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from pytest import raises
 from tensor_checks import (
-    ones,
     param,
     same,
     together,
@@ -88,11 +87,6 @@ def test_print_and_notebooks_show_values():
     x._repr_pretty_(types.SimpleNamespace(text=shown.append), False)
     jit(lambda y: shown.append(str(y)))(x)
     assert shown == [str(x), "<Tensor (2, 2) f32>"]
-
-
-def test_elements_cannot_be_set():
-    with raises(TypeError, match="update_slice"):
-        ones(2)[0] = 1
 
 
 def test_augmented_assignment_makes_a_new_tensor_but_updates_a_parameter():

@@ -1,6 +1,7 @@
 """Lazy tensors that run as compiled code, with gradients, `jit`, and layers in `uop_tensor.nn`."""
 
 from uop_ir import dtypes
+from uop_tensor.autograd import Function, grad
 from uop_tensor.engine.jit.function import jit
 from uop_tensor.engine.modes import no_grad
 from uop_tensor.errors import AnomalyError, ExportError, GradientError, JitError
@@ -11,11 +12,13 @@ from uop_tensor.tensor import Tensor
 __all__ = [
     "AnomalyError",
     "ExportError",
+    "Function",
     "GradientError",
     "JitError",
     "Tensor",
     "dtypes",
     "export",
+    "grad",
     "jit",
     "no_grad",
     "plan",

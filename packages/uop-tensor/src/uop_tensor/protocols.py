@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from uop_ir import DType
 from uop_tensor.engine.handle import Handle, state, value_of
-from uop_tensor.engine.realize import assign, read
-from uop_tensor.errors import GradientError
+from uop_tensor.engine.realize import read
 from uop_tensor.ops.arithmetic import Binary, Operand
 from uop_tensor.ops.create import adopt
 
@@ -61,13 +60,13 @@ def as_int(x: Tensor) -> int:
 
 def as_index(x: Tensor) -> int:
     if x.dtype.is_float or x.numel() != 1:
-        raise TypeError(f"only a tensor of one integer can stand for an int, not {x}")
+        raise TypeError(f"only a tensor of one integer can stand for an int, not {x!r}")
     return int(item(x))
 
 
 def formatted(x: Tensor, spec: str) -> str:
     """A scalar formats as its number, as in PyTorch. So does one element, given a `spec`."""
-    return format(item(x), spec) if spec or not (x.ndim or state.symbolic) else repr(x)
+    return format(item(x), spec) if spec or not (x.ndim or state.symbolic) else str(x)
 
 
 def length(x: Tensor) -> int:
@@ -119,31 +118,10 @@ def unpickle(
     return x
 
 
-def no_setitem(x: Tensor, index: object, value: object) -> None:
-    raise TypeError(
-        "a Tensor is a value, so its elements cannot be set. Build the new one with where, "
-        "masked_fill, update_slice or scatter_add, and assign that"
-    )
-
-
 def operator(method: Binary) -> Callable[[Tensor, Any], Tensor]:
     """`method`, but it leaves an operand of another class to that class."""
 
     def call(x: Tensor, other: Any) -> Tensor:
         return method(x, other) if isinstance(other, _OPERANDS) else NotImplemented
-
-    return call
-
-
-def augmented(method: Binary) -> Binary:
-    """`x += y` makes a new tensor. But `p -= lr * p.grad` means the parameter, so that assigns."""
-
-    def call(x: Tensor, other: Operand) -> Tensor:
-        if value_of(x).leaf is None:
-            return method(x, other)
-        if not state.no_grad:
-            raise GradientError("update a parameter with assign, or in place under no_grad")
-        assign(x, method(x, other))
-        return x
 
     return call

@@ -23,7 +23,7 @@ from uop_tensor.engine.handle import (
     value_of,
     wrap,
 )
-from uop_tensor.engine.realize import assign, commit, realize_soon
+from uop_tensor.engine.realize import commit, realize_soon
 from uop_tensor.engine.value import Shape
 from uop_tensor.errors import GradientError
 from uop_tensor.graphs import node_of
@@ -44,9 +44,12 @@ from uop_tensor.ops import (
     sampling,
     searching,
     unary,
+    views,
     windows,
+    writes,
 )
-from uop_tensor.protocols import augmented, operator
+from uop_tensor.ops.writes import augmented
+from uop_tensor.protocols import operator
 
 
 class _ClassSettings(type):
@@ -100,6 +103,8 @@ class Tensor(Handle, metaclass=_ClassSettings):
     `data` is copied: a number, nested lists, an array, another tensor, or a `UOp`. Floats become
     f32 and Python ints i32, unless `dtype` says otherwise; NumPy's integers keep their values.
     """
+
+    _view: views.Link | None = None
 
     def __init__(
         self, data: Any, dtype: DType | None = None, requires_grad: builtins.bool = False
@@ -168,18 +173,11 @@ class Tensor(Handle, metaclass=_ClassSettings):
         """Compute several tensors as one plan, so that they share their work."""
         commit((), [expect_tensor(t, "realize_all: each argument") for t in ts])
 
-    def assign(self, x: Any) -> Tensor:
-        """From now on, be `x`, which has this shape. The dtype stays, and history is cut."""
-        assign(self, x if isinstance(x, Tensor) else Tensor(x, self.dtype))
-        return self
-
-    def detach(self) -> Tensor:
-        """The same value, through which no gradient flows."""
-        return wrap(value_of(self).alias())
+    assign, detach = writes.assign, views.detach
 
     def clone(self) -> Tensor:
         """The same value and history, in a tensor that can be assigned on its own."""
-        return self.detach() if not self.requires_grad else arithmetic.cast(self, self.dtype)
+        return self.cast(self.dtype) if self.requires_grad else views.without_history(self)
 
     # ---- Gradients
 
@@ -204,12 +202,12 @@ class Tensor(Handle, metaclass=_ClassSettings):
 
     @property
     def data(self) -> Tensor:
-        """`detach()`. Setting it is `assign`, so `p.data -= lr * p.grad` works as in PyTorch."""
+        """`detach()`. Writing to it, as in `p.data -= lr * p.grad`, changes this tensor."""
         return self.detach()
 
     @data.setter
     def data(self, x: Tensor) -> None:
-        self.assign(x)
+        writes.set_data(self, x)
 
     @property
     def is_leaf(self) -> builtins.bool:
@@ -234,15 +232,19 @@ class Tensor(Handle, metaclass=_ClassSettings):
         self,
         params: Iterable[Tensor] | None = None,
         *,
+        gradient: Tensor | None = None,
         create_graph: builtins.bool = False,
         retain_graph: builtins.bool | None = None,
     ) -> Tensor:
         """Add this scalar's gradient to the `.grad` of `params`, or of each parameter it uses.
 
-        A first gradient can always be differentiated; a sum of several, with `create_graph`.
-        The graph is always retained.
+        A result that is not a scalar needs its own `gradient`. A first `.grad` can always be
+        differentiated; a sum of several, with `create_graph`. The graph is always retained.
         """
-        backward(self, params, create_graph)
+        if isinstance(params, Tensor) and gradient is None and params.shape == self.shape:
+            is_parameter = params.requires_grad and self.numel() == 1
+            params, gradient = (params, None) if is_parameter else (None, params)  # as in PyTorch
+        backward(self, gradient, params, create_graph)
         return self
 
     # ---- Casts
@@ -329,8 +331,7 @@ class Tensor(Handle, metaclass=_ClassSettings):
 
     # ---- Along axes
     sum, prod = reductions.sum, reductions.prod
-    max = amax = reductions.max
-    min = amin = reductions.min
+    max, min, amax, amin = reductions.max, reductions.min, reductions.amax, reductions.amin
     mean, var, std, norm = reductions.mean, reductions.var, reductions.std, reductions.norm
     var_mean = reductions.var_mean
     any, all, argmax, argmin = reductions.any, reductions.all, reductions.argmax, reductions.argmin
@@ -404,7 +405,7 @@ class Tensor(Handle, metaclass=_ClassSettings):
     __gt__, __ge__ = operator(arithmetic.gt), operator(arithmetic.ge)
     __eq__, __ne__ = operator(arithmetic.eq), operator(arithmetic.ne)  # type: ignore[assignment]
     __neg__, __pos__, __abs__, __invert__ = unary.neg, clone, unary.abs, unary.bitwise_not
-    __getitem__, __setitem__ = indexing.getitem, protocols.no_setitem
+    __getitem__, __setitem__ = indexing.getitem, writes.setitem
 
     def __matmul__(self, other: arithmetic.Operand) -> Tensor:
         return products.matmul(self, arithmetic.pair(self, other)[0])

@@ -7,10 +7,11 @@ The gradients repeat parts of the forward pass, which hash-consing shares again 
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import uop_ir
+from uop_tensor.engine import custom
 from uop_tensor.engine.cache import StructureCache
 from uop_tensor.engine.handle import (
     expect_tensor,
@@ -37,13 +38,24 @@ def _starts_history(value: Value) -> bool:
     return value.leaf is not None or not value.tracked or value.op is None
 
 
-def gradients(loss: Tensor, params: Iterable[Tensor] | None) -> list[tuple[Tensor, Tensor]]:
-    """Each parameter, once, with its lazy gradient. None stands for all that `loss` reaches."""
-    root = value_of(loss)
-    if loss.numel() != 1:
-        raise GradientError(f"backward: the loss has shape {loss.shape}; sum it to a scalar first")
+class Found(NamedTuple):
+    """A tensor's lazy gradient. One that plays no part gets zeros, and is not `used`."""
+
+    tensor: Tensor
+    gradient: Tensor
+    used: bool
+
+
+def gradients(
+    outputs: Sequence[Tensor], seeds: Sequence[Tensor | None], params: Iterable[Tensor] | None
+) -> list[Found]:
+    """The gradient of each parameter, once. None stands for all that the outputs reach.
+
+    Each output's own gradient is its seed, which a scalar may go without.
+    """
+    given = [_seed(y, seed) for y, seed in zip(outputs, seeds, strict=True)]
     targets = {} if params is None else _checked(params)
-    walk = Walk([root], lambda x: _starts_history(x) or x in targets)
+    walk = Walk([*map(value_of, outputs)], lambda x: _starts_history(x) or x in targets)
     reached = [x for x in walk.inputs if x.tracked and (x.leaf is None or x.leaf.is_current)]
     if state.trace is not None:
         state.trace.check_gradient_stops(reached, targets)
@@ -51,7 +63,9 @@ def gradients(loss: Tensor, params: Iterable[Tensor] | None) -> list[tuple[Tenso
         targets = {x: t for x in reached if x.leaf and (t := x.leaf.owner()) is not None}
     elif any(x.leaf is None for x in targets) and len(targets) > 1:
         # An intermediate result hides what lies behind it, so each gets a walk of its own.
-        return [pair for tensor in targets.values() for pair in gradients(loss, [tensor])]
+        return [
+            found for tensor in targets.values() for found in gradients(outputs, seeds, [tensor])
+        ]
     _check_history(walk, reached, targets)
     if not targets:
         return []
@@ -60,17 +74,46 @@ def gradients(loss: Tensor, params: Iterable[Tensor] | None) -> list[tuple[Tenso
     settings = uop_ir.settings(quick=True)
 
     def differentiate(operands: list[Value]) -> Recipe:
-        nodes = params_for([*operands, *(x for x in targets if x not in place)])
+        nodes = params_for(
+            [*operands, *filter(None, given), *(x for x in targets if x not in place)]
+        )
         with following() as origins:
-            y = walk.lower(nodes)[0].reshape(())
-            found = uop_ir.gradients(y, [nodes[x] for x in targets], settings.context("fast"))
-        return Recipe([nodes[x] for x in operands], found, origins)
+            pairs = zip(walk.lower(nodes), given, strict=True)
+            y = custom.total([custom.dot(y, nodes[x]) if x else y.reshape(()) for y, x in pairs])
+            found = custom.gradients(y, [nodes[x] for x in targets], settings.context("fast"))
+        return Recipe([nodes[x] for x in (*operands, *filter(None, given))], found, origins)
 
-    recipe, operands = _recipes.find(walk, (wanted, settings), differentiate)
+    recipe, operands = _recipes.find(walk, (wanted, *map(bool, given), settings), differentiate)
     for changing in operands[len(walk.inputs) :]:
         changing.become_data()  # or the plan cache would need another step to see it change
-    found = outputs_of(record(recipe, operands))
-    return list(zip(targets.values(), map(wrap, found), strict=True))
+    found = outputs_of(record(recipe, [*operands, *filter(None, given)]))
+    return [Found(t, wrap(g), x in place) for (x, t), g in zip(targets.items(), found, strict=True)]
+
+
+def _seed(y: Tensor, seed: Tensor | None) -> Value | None:
+    """The seed in the type of `y`, as a value of its own: it may be in the walk as well."""
+    expect_tensor(y, "what is differentiated")
+    if seed is None:
+        if y.numel() != 1:
+            raise GradientError(
+                f"backward: the loss has shape {y.shape}; sum it to a scalar, or give its gradient"
+            )
+        return None
+    if expect_tensor(seed, "a result's gradient").shape != y.shape:
+        raise GradientError(f"backward: a gradient of shape {seed.shape} does not fit {y.shape}")
+    return value_of(seed.cast(y.dtype))
+
+
+def has_live_history(value: Value) -> bool:
+    """Whether a gradient could flow from `value` to a parameter as it is now, or out of `jit`."""
+    seen, todo = {value}, [value] if value.tracked else []
+    while todo:
+        value = todo.pop()
+        if value.leaf.is_current if value.leaf else value.op is None:
+            return True
+        todo += (fresh := {x for x in value.src if x.tracked and not value.leaf} - seen)
+        seen |= fresh
+    return False
 
 
 def _checked(params: Iterable[Tensor]) -> dict[Value, Tensor]:
@@ -78,7 +121,7 @@ def _checked(params: Iterable[Tensor]) -> dict[Value, Tensor]:
     for k, tensor in enumerate([params] if hasattr(params, "_value") else params):
         value = value_of(expect_tensor(tensor, "backward: each parameter"))
         if not value.tracked:
-            raise GradientError(f"backward: parameter {k}, {tensor}, does not have requires_grad")
+            raise GradientError(f"backward: parameter {k}, {tensor!r}, has no requires_grad")
         targets[value] = stand_in(tensor)  # type: ignore[arg-type]
     return targets
 
@@ -98,14 +141,16 @@ def _check_history(walk: Walk, reached: list[Value], targets: dict[Value, Tensor
         )
 
 
-def backward(loss: Tensor, params: Iterable[Tensor] | None, create_graph: bool) -> None:
-    found = gradients(loss, params)
+def backward(
+    loss: Tensor, seed: Tensor | None, params: Iterable[Tensor] | None, create_graph: bool
+) -> None:
+    found = gradients([loss], [seed], params)
     if state.pending and not state.symbolic:
         # A long accumulation is thus one plan a batch, and not one plan for them all.
         catch_up((), lambda p: p.kind == "soon")
     if not state.symbolic:
         begin_step(loss._value)
-    for param, grad in found:
+    for param, grad, _ in found:
         # A failed step never reached its `zero_grad`, and must not fail all those after it.
         if (earlier := grad_of(param)) is not None and not has_failed(value_of(earlier)):
             grad = earlier + grad if create_graph else (earlier + grad).detach()

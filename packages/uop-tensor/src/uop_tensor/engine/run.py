@@ -15,6 +15,7 @@ import uop_ir
 from uop_ir import FaultError, Graph, Op, UOp, transform
 from uop_tensor.engine.anomaly import Detector
 from uop_tensor.engine.cache import StructureCache
+from uop_tensor.engine.faults import error_for
 from uop_tensor.engine.memory import Block, allocator, scalar_block
 from uop_tensor.engine.origins import following
 from uop_tensor.engine.value import Value, Walk, params_for
@@ -22,8 +23,6 @@ from uop_tensor.errors import JitError
 
 if TYPE_CHECKING:
     from uop_ir import Settings
-
-_FAULTS: dict[str, type[Exception]] = {"index": IndexError, "division": ZeroDivisionError}
 
 
 class Step:
@@ -46,7 +45,7 @@ class Step:
         try:
             self.compiled.run(buffers)
         except FaultError as fault:
-            raise _FAULTS.get(fault.kind, ValueError)(str(fault)) from None
+            raise error_for(fault, self.compiled.graph, arrays) from None
         if debug:  # the higher levels are the driver's to print
             schedule, run = (scheduled - started) * 1e3, (perf_counter() - scheduled) * 1e3
             times = f"schedule {schedule:.2f} ms, run {run:.2f} ms"

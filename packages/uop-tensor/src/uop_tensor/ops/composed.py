@@ -12,6 +12,7 @@ from uop_ir import dtypes
 from uop_tensor.ops.arithmetic import Operand, pair
 from uop_tensor.ops.create import arange
 from uop_tensor.ops.rules import axis_of, either, replaced
+from uop_tensor.ops.views import view
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
@@ -47,9 +48,9 @@ def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor
     if down == across:
         raise ValueError(f"diagonal: {dim1} and {dim2} are the same axis of {x.shape}")
     row, column = max(-offset, 0), max(offset, 0)
-    steps = arange(max(min(x.shape[down] - row, x.shape[across] - column), 0))
-    others = [k for k in range(x.ndim) if k not in (down, across)]
-    return x.permute(*others, down, across)[..., steps + row, steps + column]
+    count = max(min(x.shape[down] - row, x.shape[across] - column), 0)
+    order = (*(k for k in range(x.ndim) if k not in (down, across)), down, across)
+    return view(x, lambda t: t.permute(order)[..., arange(count) + row, arange(count) + column])
 
 
 def diag(x: Tensor, diagonal: int = 0) -> Tensor:

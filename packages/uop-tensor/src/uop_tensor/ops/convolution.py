@@ -29,13 +29,13 @@ def _padding_first(conv: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """`conv`, with a warning if its arguments look as if they came in PyTorch's order."""
 
     @functools.wraps(conv)
-    def call(*args: P.args, **named: P.kwargs) -> Tensor:
+    def _checked(*args: P.args, **named: P.kwargs) -> Tensor:
         if len(args) > 3:
             kernel = getattr(args[1], "shape", ())[2:]
             check_conv_order(conv.__name__, kernel, named.get("dilation", 1), args[3:])
         return conv(*args, **named)
 
-    return call
+    return _checked
 
 
 @_padding_first

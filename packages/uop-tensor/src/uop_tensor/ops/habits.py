@@ -6,11 +6,20 @@ Each is given only where the mistake can be told from a right program, and says 
 from __future__ import annotations
 
 import inspect
+import re
 import warnings
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
+
+from uop_tensor.ops import caller
+
+# What people call the second of `values, indices = x.max(1)`, and not the second of two maxima.
+_INDICES = re.compile(
+    r"^(_+|[ijk]|at|ix)$|ind|idx|ids?$|arg|pos|pred|label|cla?s|wh(ere|ich)", re.I
+)
 
 
 def warn(message: str) -> None:
@@ -47,3 +56,25 @@ def check_conv_order(name: str, kernel: Any, dilation: Any, by_position: Sequenc
         suspect |= (2 * second + 1 == reach).all()
     if suspect or len(by_position) > 2:
         warn(f"padding={by_position[0]} may be meant as the stride. {advice}")
+
+
+def check_no_pair_is_expected(name: str, y: Any, frame: FrameType, by_keyword: bool) -> None:
+    """PyTorch's `max(axis)` and `min(axis)` give `(values, indices)`, and ours the values `y`.
+
+    Unpacking or indexing `y` would give its first rows instead. That is a fair thing to want, so
+    it takes a further sign: the variables' names, or PyTorch's keywords.
+    """
+    _, then, *later = caller.ahead(frame)
+    advice = (
+        f"{name}(axis) gives only the values, unlike PyTorch's. "
+        f"Write a{name}(axis) for those, and arg{name}(axis) for the indices"
+    )
+    if then.name in ("LOAD_ATTR", "LOAD_METHOD") and then.argument in ("values", "indices"):
+        raise AttributeError(advice)
+    if (then.name, then.argument) == ("UNPACK_SEQUENCE", 2):
+        if y.shape[:1] != (2,):
+            raise ValueError(advice)
+        if any(map(_INDICES.search, caller.stored(later)[1:2])):
+            warn(advice)
+    elif by_keyword and later and later[0].name == "BINARY_SUBSCR" and then.argument in (0, 1):
+        warn(advice)

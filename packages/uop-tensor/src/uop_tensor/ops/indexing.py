@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from uop_tensor.ops.rules import (
     replaced,
     stretch,
 )
+from uop_tensor.ops.views import view
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
@@ -53,23 +54,52 @@ def linear_index(indices: Sequence[UOp], sizes: Shape) -> UOp:
     return total
 
 
+class Selection(NamedTuple):
+    """What an index takes: a window, every `steps[k]`-th element of that, and then lookups."""
+
+    starts: dict[int, int]  # of the window, on the axes where it is not the whole
+    spans: Shape  # its shape: from the first element taken to the last
+    steps: Shape
+    shape: Shape  # after ints, slices and None, but before lookups
+    lookups: dict[int, Tensor]  # by the axis of that shape
+
+
 def getitem(x: Tensor, index: Any) -> Tensor:
     """Index as in PyTorch, and with negative steps too."""
-    items = _spelled_out(x.shape, index if isinstance(index, tuple) else (index,))
+    starts, spans, steps, shape, lookups = selection(x.shape, tidied(index))
+
+    def sliced(whole: Tensor) -> Tensor:
+        y = window(whole, starts, spans) if starts else whole
+        if shape != spans or any(step != 1 for step in steps) or y is whole:
+            y = apply(_stride, (y,), steps, shape)
+        return y
+
+    if not lookups:
+        return view(x, sliced)
+    y = x if spans == shape == x.shape and set(steps) <= {1} else sliced(x)
+    return apply(_look_up, (y, *lookups.values()), tuple(lookups))
+
+
+def tidied(index: Any) -> tuple[Any, ...]:
+    """The parts of an index, each None, `...`, an int, a slice or a tensor."""
+    return tuple(map(_item, index)) if isinstance(index, tuple) else (_item(index),)
+
+
+def selection(whole: Shape, items: tuple[Any, ...]) -> Selection:
     starts: dict[int, int] = {}
-    spans: list[int] = []  # of each axis, from the first element taken to the last
+    spans: list[int] = []
     steps: list[int] = []
-    shape: list[int] = []  # after ints, slices and None, but before lookups
+    shape: list[int] = []
     lookups: dict[int, Tensor] = {}
-    for item in items:
+    for item in _spelled_out(whole, items):
         if item is None:
             shape.append(1)
             continue
         k = len(spans)
-        taken = range(n := x.shape[k])
+        taken = range(n := whole[k])
         if isinstance(item, int):
             if not -n <= item < n:
-                raise IndexError(f"index {item} is out of range for axis {k} of {x.shape}")
+                raise IndexError(f"index {item} is out of range for axis {k} of {whole}")
             taken = range(item % n, item % n + 1)
         elif isinstance(item, slice):
             shape.append(len(taken := taken[item]))
@@ -80,29 +110,25 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         steps.append(taken.step if len(taken) > 1 else 1)
         if spans[k] != n:
             starts[k] = min(taken[0], taken[-1]) if taken else 0
-    y = window(x, starts, tuple(spans)) if starts else x
-    if tuple(shape) != y.shape or any(step != 1 for step in steps) or not (starts or lookups):
-        y = apply(_stride, (y,), tuple(steps), tuple(shape))
-    return apply(_look_up, (y, *lookups.values()), tuple(lookups)) if lookups else y
+    return Selection(starts, tuple(spans), tuple(steps), tuple(shape), lookups)
 
 
-def _spelled_out(shape: Shape, given: tuple[Any, ...]) -> list[Any]:
+def _spelled_out(shape: Shape, items: tuple[Any, ...]) -> list[Any]:
     """One int, slice or integer tensor for each axis, with None between them for new axes."""
-    items = [_item(item) for item in given]
     widths = [_width(item) for item in items]
     if sum(item is ... for item in items) > 1:
         raise IndexError("an index can have only one ...")
     if sum(widths) > len(shape):
         raise IndexError(f"too many indices for a tensor of shape {shape}")
     if not any(item is ... for item in items):
-        items, widths = [*items, ...], [*widths, 0]
+        items, widths = (*items, ...), [*widths, 0]
     spelled: list[Any] = []
     axis = 0
     for item, width in zip(items, widths, strict=True):
         if item is ...:
             width = len(shape) - sum(widths)
             spelled += [slice(None)] * width
-        elif _is_mask(item):
+        elif is_mask(item):
             if item.shape != shape[axis : axis + width]:
                 raise IndexError(f"a mask of shape {item.shape} does not fit {shape} at {axis}")
             spelled += [wrap(value_from(at)) for at in np.nonzero(_host_mask(item))]
@@ -125,16 +151,16 @@ def _item(item: Any) -> Any:
         return operator.index(item)
     dtype, shape = item._value.type
     if dtype.is_float or (dtype is dtypes.bool and not shape):
-        raise IndexError(f"an index must hold integers, or be a mask with axes; got {item}")
+        raise IndexError(f"an index must hold integers, or be a mask with axes; got {item!r}")
     return item
 
 
-def _is_mask(item: Any) -> bool:
+def is_mask(item: Any) -> bool:
     return isinstance(item, Handle) and item._value.type[0] is dtypes.bool
 
 
 def _width(item: Any) -> int:
-    return 0 if item is None or item is ... else item.ndim if _is_mask(item) else 1
+    return 0 if item is None or item is ... else item.ndim if is_mask(item) else 1
 
 
 def _host_mask(mask: Tensor) -> Any:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from uop_ir import Op, UOp, dtypes
 from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Shape
@@ -32,14 +34,20 @@ def layer_norm(
     x: Tensor, w: Tensor | None = None, b: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """(x - mean) / sqrt(var + eps) * w + b, over the last axis, or as many as `w` has."""
-    given = [t for t in (w, b) if t is not None]
+    given = _weights("layer_norm", w, b)
     return apply(_normalise, (x, real_number(eps, x), *given), w is not None, True)
 
 
 def rms_norm(x: Tensor, w: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """x / sqrt(mean(x * x) + eps) * w, over the last axis, or as many as `w` has."""
-    given = [] if w is None else [w]
+    given = _weights("rms_norm", w)
     return apply(_normalise, (x, real_number(eps, x), *given), w is not None, False)
+
+
+def _weights(name: str, w: Any, *others: Tensor | None) -> list[Tensor]:
+    if isinstance(w, int | tuple | list):
+        raise TypeError(f"{name} takes no shape, unlike PyTorch's: it has that of the weight")
+    return [t for t in (w, *others) if t is not None]
 
 
 def _normalise(x: UOp, eps: UOp, *rest: Any) -> UOp:
@@ -74,6 +82,11 @@ def scaled_dot_product_attention(
     A bool mask is true where a query may look; a query that may look nowhere gives zeros. With
     `enable_gqa`, each head of `k` and `v` serves a group of heads of `q`.
     """
+    if isinstance(is_causal, float | np.floating) and is_causal:
+        raise TypeError(
+            f"attention: is_causal comes after the mask, and cannot be {is_causal}. "
+            "PyTorch has dropout_p there: pass it by keyword"
+        )
     mask = attn_mask if mask is None else mask
     if min(q.ndim, k.ndim, v.ndim) < 2 + enable_gqa:
         raise ValueError(f"attention: {q.shape}, {k.shape} and {v.shape} need more axes")

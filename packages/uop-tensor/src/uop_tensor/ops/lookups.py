@@ -20,6 +20,7 @@ from uop_tensor.ops.rules import (
     replaced,
     working_type,
 )
+from uop_tensor.ops.views import view
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
@@ -194,7 +195,8 @@ def narrow(x: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
     if not x.ndim:
         raise ValueError("narrow: a scalar has no axis to cut")
     k, length = axis_of(dim, x.ndim), operator.index(length)
-    return apply(_narrow, (x, _offset("narrow", start, length, x.shape[k])), k, length)
+    offset = _offset("narrow", start, length, x.shape[k])
+    return view(x, lambda whole: apply(_narrow, (whole, offset), k, length))
 
 
 def _narrow(x: UOp, start: UOp, axis: int, length: int) -> UOp:

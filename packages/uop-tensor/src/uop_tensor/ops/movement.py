@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from uop_ir import Op, UOp, dtypes
@@ -25,6 +25,7 @@ from uop_tensor.ops.rules import (
     stretch,
     whole,
 )
+from uop_tensor.ops.views import view
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
@@ -32,9 +33,14 @@ if TYPE_CHECKING:
 Size = int | Sequence[int]
 
 
+def _moved(build: Callable[..., UOp], x: Tensor, *settings: Hashable) -> Tensor:
+    """`apply`, for a result through which `x` can be written."""
+    return view(x, lambda whole: apply(build, (whole,), *settings))
+
+
 def reshape(x: Tensor, *shape: Size) -> Tensor:
     """The same elements, in row-major order, in another shape. One size may be -1."""
-    return apply(_reshape, (x,), sizes_of(shape))
+    return _moved(_reshape, x, sizes_of(shape))
 
 
 def _reshape(x: UOp, shape: Shape) -> UOp:
@@ -49,7 +55,7 @@ def flatten(
     x: Tensor, start: int = 0, end: int = -1, *, start_dim: int | None = None, end_dim: int = -1
 ) -> Tensor:
     """Merge the axes from `start` to `end`, both included."""
-    return apply(_flatten, (x,), either(start, start_dim), end if end_dim == -1 else end_dim)
+    return _moved(_flatten, x, either(start, start_dim), end if end_dim == -1 else end_dim)
 
 
 def _flatten(x: UOp, start: int, end: int) -> UOp:
@@ -67,7 +73,7 @@ def unflatten(x: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
 def unsqueeze(x: Tensor, axis: int = 0, *, dim: int | None = None) -> Tensor:
     """Insert an axis of size 1."""
     k = axis_of(either(axis, dim), x.ndim + 1)
-    return apply(_reshape, (x,), (*x.shape[:k], 1, *x.shape[k:]))
+    return _moved(_reshape, x, (*x.shape[:k], 1, *x.shape[k:]))
 
 
 def squeeze(x: Tensor, axis: Axes = None, *, dim: Axes = None) -> Tensor:
@@ -78,7 +84,7 @@ def squeeze(x: Tensor, axis: Axes = None, *, dim: Axes = None) -> Tensor:
 
 def permute(x: Tensor, *order: Size) -> Tensor:
     """Axis k of the result is axis `order[k]` of `x`."""
-    return apply(_permute, (x,), sizes_of(order))
+    return _moved(_permute, x, sizes_of(order))
 
 
 def _permute(x: UOp, order: Shape) -> UOp:
@@ -92,7 +98,7 @@ def transpose(
     x: Tensor, a: int = -1, b: int = -2, *, dim0: int | None = None, dim1: int | None = None
 ) -> Tensor:
     """Swap two axes. With the defaults, a vector or a scalar stays as it is."""
-    return apply(_transpose, (x,), either(a, dim0), either(b, dim1))
+    return _moved(_transpose, x, either(a, dim0), either(b, dim1))
 
 
 def _transpose(x: UOp, a: int, b: int) -> UOp:
@@ -105,7 +111,7 @@ def _transpose(x: UOp, a: int, b: int) -> UOp:
 
 def movedim(x: Tensor, source: int, destination: int) -> Tensor:
     """Move one axis to another place."""
-    return apply(move_axis, (x,), axis_of(source, x.ndim), axis_of(destination, x.ndim))
+    return _moved(move_axis, x, axis_of(source, x.ndim), axis_of(destination, x.ndim))
 
 
 def expand(x: Tensor, *shape: Size) -> Tensor:
@@ -177,8 +183,11 @@ def window(x: Tensor, starts: dict[int, int], shape: Shape) -> Tensor:
 
     The starts are operands, so a window that moves with each step needs no new plan.
     """
-    offsets = [number(n, dtypes.i32 if n < 2**31 else dtypes.i64) for n in starts.values()]
-    return apply(_window, (x, *offsets), tuple(starts), shape)
+    return view(x, lambda t: apply(_window, (t, *offset_operands(starts)), tuple(starts), shape))
+
+
+def offset_operands(starts: dict[int, int]) -> list[Tensor]:
+    return [number(n, dtypes.i32 if n < 2**31 else dtypes.i64) for n in starts.values()]
 
 
 def _window(x: UOp, *rest: Any) -> UOp:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import builtins
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from uop_ir import DType, Op, UOp, dtypes
 from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Shape, detached
+from uop_tensor.ops.habits import check_no_pair_is_expected
 from uop_tensor.ops.lookups import gathered
 from uop_tensor.ops.rules import (
     Axes,
@@ -88,14 +90,30 @@ def _extreme(x: UOp, axes: Shape, least: bool) -> UOp:
     return (_mirrored(y) if least else y).cast(x.dtype)
 
 
-def max(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+def amax(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
     """The greatest value; NaN if there is one. Ties share the gradient."""
     return apply(_reduce, (x,), _extreme, either(axis, dim), keepdim, False)
 
 
-def min(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+def amin(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
     """The least value; NaN if there is one. Ties share the gradient."""
     return apply(_reduce, (x,), _extreme, either(axis, dim), keepdim, True)
+
+
+def max(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    """As `amax`. Unlike PyTorch's, it gives no indices."""
+    y = amax(x, axis, keepdim, dim=dim)
+    if isinstance(either(axis, dim), int):
+        check_no_pair_is_expected("max", y, sys._getframe(1), keepdim or dim is not None)
+    return y
+
+
+def min(x: Tensor, axis: Axes = None, keepdim: bool = False, *, dim: Axes = None) -> Tensor:
+    """As `amin`. Unlike PyTorch's, it gives no indices."""
+    y = amin(x, axis, keepdim, dim=dim)
+    if isinstance(either(axis, dim), int):
+        check_no_pair_is_expected("min", y, sys._getframe(1), keepdim or dim is not None)
+    return y
 
 
 def _exists(x: UOp, axes: Shape, zero: bool) -> UOp:

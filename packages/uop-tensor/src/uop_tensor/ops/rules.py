@@ -91,6 +91,8 @@ def either(axis: Any, dim: Any) -> Any:
     chosen = axis if dim is None else dim
     if isinstance(chosen, Handle):
         raise TypeError("an axis is an int. For two tensors, use maximum or minimum")
+    if isinstance(chosen, bool):
+        raise TypeError(f"an axis is an int, not {chosen}. Pass a flag such as unbiased by keyword")
     return chosen if chosen is None or type(chosen) is int else whole(chosen)
 
 

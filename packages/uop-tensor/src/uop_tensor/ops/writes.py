@@ -1,0 +1,164 @@
+"""Changing a tensor: `x.assign(y)`, `x[i] = y`, `x.data = y` and `x += y`.
+
+A value never changes, so each of them builds a new one and points the tensor at it. No write may
+vanish: one to a view goes to the tensor behind it (`views.py`), and one that nobody could ever read
+gets an error or a warning.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from uop_tensor.engine import realize
+from uop_tensor.engine.backward import has_live_history
+from uop_tensor.engine.custom import with_backward
+from uop_tensor.engine.handle import Handle, point, stand_in, state, value_of
+from uop_tensor.errors import GradientError
+from uop_tensor.ops import caller, views
+from uop_tensor.ops.arithmetic import Binary, Operand
+from uop_tensor.ops.habits import warn
+from uop_tensor.ops.patching import patched
+
+if TYPE_CHECKING:
+    from uop_tensor.tensor import Tensor
+
+# What may follow a call: its result is dropped, or handed on as in a lambda or a comprehension.
+_DROPPED = ("POP_TOP", "PRINT_EXPR", "INTRINSIC_PRINT")
+_HANDED_ON = ("RETURN_VALUE", "LIST_APPEND")
+
+_ADVICE = (
+    "Write to the tensor itself, as in x[i, j] = y, x.assign(y) or x.assign(x.update_slice(…))"
+)
+
+
+def assign(self: Tensor, x: Any) -> Tensor:
+    """From now on, be `x`, which has this shape. The dtype stays.
+
+    A parameter, or plain data, takes no history from `x`. A result that has a history does.
+    """
+    references = sys.getrefcount(self)
+    new = _fitted(self, x)
+    if _is_temporary(self, references, frame := sys._getframe(1), by_index=False):
+        then = caller.ahead(frame)[1].name
+        if then in _DROPPED:
+            _write(*_behind(self), ..., new)
+        elif then in _HANDED_ON and views.trace_back(self):
+            warn(
+                f"assign changes only this temporary view, and not the tensor behind it. {_ADVICE}"
+            )
+    if new.requires_grad and not state.no_grad and _is_activation(self):
+        _keep_history(self, new)
+    else:
+        realize.assign(self, new)
+    return self
+
+
+def setitem(x: Tensor, index: Any, value: Any) -> None:
+    """`x[index] = value`, for any index that `x[index]` takes. The gradient follows."""
+    references = sys.getrefcount(x)
+    moves: list[views.Move] = []
+    if _is_temporary(x, references, sys._getframe(1), by_index=True):
+        x, moves = _behind(x)
+    if value_of(x).leaf is not None and not state.no_grad and views.without_history not in moves:
+        raise GradientError("set the elements of a parameter under no_grad, or through its data")
+    _write(x, moves, index, value)
+
+
+def set_data(x: Tensor, new: Any) -> None:
+    """As `assign`, but unseen by the gradient."""
+    _write(x, [views.without_history], ..., _fitted(x, new))
+
+
+def augmented(method: Binary) -> Binary:
+    """`x += y` makes a new tensor. But `p -= lr * p.grad` means the parameter, so that assigns."""
+
+    def _in_place(x: Tensor, other: Operand) -> Tensor:
+        if value_of(x).leaf is None:
+            frame = sys._getframe(1)
+            for name in caller.stored(caller.ahead(frame)[1:2])[:1]:
+                if not caller.is_read_again(frame, name, skip=1):
+                    warn(
+                        f"this gives `{name}` a new tensor, which is never read, and leaves the "
+                        f"old one as it was. To change that one, write {name}.assign(…)"
+                    )
+            return method(x, other)
+        if not state.no_grad:
+            raise GradientError("update a parameter with assign, or in place under no_grad")
+        realize.assign(x, method(x, other))
+        return x
+
+    return _in_place
+
+
+def _fitted(x: Tensor, new: Any) -> Tensor:
+    tensor: Any = new if isinstance(new, Handle) else Handle._concrete(new, x.dtype)
+    if tensor.shape != x.shape:
+        raise ValueError(f"assign: the tensor has shape {x.shape}, the value {tensor.shape}")
+    fitted: Tensor = tensor if tensor.dtype is x.dtype else tensor.cast(x.dtype)
+    return fitted
+
+
+# ---- Who holds the tensor
+
+
+def _is_temporary(x: Tensor, references: int, frame: FrameType, by_index: bool) -> bool:
+    """Whether nobody holds `x`. If just one variable does, and is never read again, this warns."""
+    unheld, held_once = views.reference_counts(x, by_index)
+    if references > (held_once if x._view else unheld):
+        return False
+    now, then = caller.ahead(frame)[:2]
+    if by_index and now.name not in ("STORE_SUBSCR", "STORE_SLICE"):
+        return False  # `__setitem__` was called by name, which the probe does not measure
+    # Python 3.14 does not count the reference that a variable lends to a call.
+    names = [name for name, held in frame.f_locals.items() if held is x]
+    if not names:
+        return references <= unheld
+    is_statement = by_index or then.name in _DROPPED
+    if x._view and is_statement and not any(caller.is_read_again(frame, k) for k in names):
+        warn(f"this changes only `{names[0]}`, a copy that is never read again. {_ADVICE}")
+    return False
+
+
+def _behind(x: Tensor) -> tuple[Tensor, list[views.Move]]:
+    if (found := views.trace_back(x)) is None:
+        raise TypeError(f"this writes to a temporary copy, so it would change nothing. {_ADVICE}")
+    return found
+
+
+# ---- What becomes of the history
+
+
+def _write(x: Tensor, moves: Sequence[views.Move], index: Any, value: Any) -> None:
+    """Set `index` of the view that `moves` make of `x`."""
+    new = patched(x, [move for move in moves if move is not views.without_history], index, value)
+    if not (state.no_grad or views.without_history in moves or value_of(x).leaf):
+        (_keep_history if new.requires_grad else realize.assign)(x, new)
+    elif _is_activation(x):  # as in PyTorch, the gradient passes as if nothing had been written
+        _keep_history(x, with_backward(views.without_history(new), [x], lambda g, _: [g]))
+    else:
+        realize.assign(x, new)
+
+
+def _keep_history(x: Tensor, new: Tensor) -> None:
+    value = value_of(new)
+    point(stand_in(x), value.part(0, value.type, True))
+
+
+def _is_activation(x: Tensor) -> bool:
+    """Whether `x` was computed from a parameter that has not been updated since.
+
+    One that has outlived a step, such as a running average that began as `p.clone()`, is state.
+    """
+    value = value_of(x)
+    if value.leaf is not None or not value.tracked:
+        return False
+    if value.op is None and value.block is None:  # a placeholder: the history lies outside `jit`
+        if value is x._value:
+            warn(
+                "after the call, an argument changed under jit has no history. Return a new tensor"
+            )
+        return value is x._value
+    return has_live_history(value)
