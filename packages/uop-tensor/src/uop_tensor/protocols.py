@@ -66,7 +66,7 @@ def as_index(x: Tensor) -> int:
 
 def formatted(x: Tensor, spec: str) -> str:
     """A scalar formats as its number, as in PyTorch. So does one element, given a `spec`."""
-    return format(item(x), spec) if spec or not (x.ndim or state.symbolic) else str(x)
+    return format(item(x), spec) if spec or not (x.ndim or state.symbolic) else repr(x)
 
 
 def length(x: Tensor) -> int:
