@@ -70,6 +70,7 @@ CHANGES = [
     ("c = argparse.Namespace(k=2)", "return x * c.k", "c.k = 3"),
     ("c = types.SimpleNamespace(d=Box(k=2))", "return x * c.d.k", "c.d.k = 3"),
     ("c = Box(k=2); r = weakref.ref(c)", "return x * r().k", "c.k = 3"),
+    ("c = Box(k=2); p = weakref.proxy(c)", "return x * p.k", "c.k = 3"),
     ("c = Box()", "return x * getattr(c, 'k', 2)", "c.k = 3"),
     ("c = Box(k=1)", "return x * hasattr(c, 'k')", "del c.k"),
     ("c = Box()", "try: return x * c.k\n except AttributeError: return x", "c.k = 3"),
@@ -95,6 +96,7 @@ CHANGES = [
     # Classes.
     ("class A: k = 2\nclass B(A): pass\nb = B()", "return x * b.k", "A.k = 3"),
     ("class A: k = 2\nclass B(A): pass\nb = B()", "return x * b.k", "B.k = 3"),
+    ("class M(type): k = 2\nclass A(metaclass=M): pass", "return x * A.k", "M.k = 3"),
     ("class A: k = 2", "return x * A().k", "A.k = 3"),
     ("class A: k = 2\nclass B: k = 3\na = A()", "return x * a.k", "a.__class__ = B"),
     ("class A:\n def __call__(s): return 2\na = A()", "return x * a()", "A.__call__ = lambda s: 3"),
@@ -144,6 +146,7 @@ CHANGES = [
     ("a = np.ones((3, 1), 'f')", "return x * Tensor(a[1 : 1 + x.shape[0]])", "a[1] = 3"),
     ("a = np.ones(3)", "return x * a[1]", "a[1] = 3"),
     ("a = np.ones((300, 300)).T", "return x * a.sum()", "a[7, 9] = 3"),
+    ("a = np.ones(4)", "return x * a.shape[0] * len(a)", "a.resize((2, 2))"),
     ("a = bytearray([2])", "return x * a[0]", "a[0] = 3"),
     (
         "class A(Box):\n def __array__(s, *_, **__): return s.a\nb = A(a=np.ones((1, 1), 'f'))",

@@ -86,7 +86,7 @@ def same(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(same, a, b))
     if issubclass(kind, float | complex | np.number):
         return repr(a) == repr(b)
-    return (kind in PLAIN or kind is MethodType) and bool(a == b)
+    return (kind in PLAIN or kind is MethodType or issubclass(kind, np.dtype)) and bool(a == b)
 
 
 def base_of(thing: object) -> Any:

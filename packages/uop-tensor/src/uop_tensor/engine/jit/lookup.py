@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import threading
+import weakref
 from types import BuiltinFunctionType, CellType, MemberDescriptorType
 from typing import Any
 
@@ -57,6 +58,16 @@ def cell_contents(cell: CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return MISSING
+
+
+def referent(weak: Any) -> Any:
+    """What a weak reference or a proxy stands for, or None if that is gone."""
+    if type(weak) not in weakref.ProxyTypes:
+        return weakref.ref.__call__(weak)
+    try:
+        return weak.__sizeof__.__self__  # a proxy gives its object's methods, bound to the object
+    except (AttributeError, ReferenceError):
+        return None
 
 
 def is_array(kind: type) -> bool:

@@ -58,6 +58,7 @@ from uop_tensor.engine.jit.lookup import (
     is_stream,
     is_watched_class,
     own_attributes,
+    referent,
     slot_contents,
 )
 from uop_tensor.engine.jit.modules import Kind, kind_of
@@ -206,14 +207,14 @@ class Reads:
                 if not (kind is np.ndarray and thing.base is None and not thing.flags.writeable):
                     saved = elements(thing).copy()
                     self.fact(thing, "contents", partial(has_elements, thing, saved))
+        elif issubclass(kind, (weakref.ref, *weakref.ProxyTypes)):
+            inside.append(referent(thing))
         elif not is_built_in(kind):
             pass  # its methods are Python, and are watched when they run
         elif hasattr(kind, "__next__") or (kind is BuiltinFunctionType and is_stream(thing)):
             self.streams.append(name)
         elif kind is ContextVar:
             inside.append(self.fact(thing, "value", partial(thing.get, MISSING)))
-        elif kind is weakref.ref:
-            inside.append(thing())
         elif kind is BuiltinFunctionType:
             inside += [] if isinstance(thing.__self__, ModuleType) else [thing.__self__]
         elif kind not in (type, FunctionType, MethodType, ModuleType, SimpleNamespace):
@@ -328,7 +329,7 @@ class Reads:
         is_data_descriptor = hasattr(type(inherited), "__set__")
         if issubclass(kind, type) and not is_data_descriptor:
             value = self.class_attribute(owner, name, role)
-            return inherited if value is MISSING else value, True
+            return self.class_attribute(kind, name) if value is MISSING else value, True
         label = f"{self.name_of(owner)}.{name}" if outside else name
         if type(inherited) is MemberDescriptorType and not is_built_in(kind):  # a slot
             get, put = partial(slot_contents, inherited, owner), partial(inherited.__set__, owner)

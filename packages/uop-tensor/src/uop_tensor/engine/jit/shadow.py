@@ -16,6 +16,7 @@ import contextlib
 import inspect
 import operator
 import sys
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
@@ -179,14 +180,14 @@ class Shadow:
 
     def attribute_of(self, owner: Any, name: str, role: Role = "read") -> Any:
         kind, reads = type(owner), self.reads
-        if owner is UNKNOWN or kind is Method:
+        if owner is UNKNOWN or kind is Method or kind in weakref.ProxyTypes:
             self.use(owner)
             reads.attribute_of_any(name)
             return UNKNOWN
-        if name in _LAYOUT and (
-            kind is np.ndarray or (issubclass(kind, Handle) and name != "size")
-        ):
-            return getattr(owner, name)
+        if name in _LAYOUT and kind is np.ndarray and reads.is_outside(owner):
+            return reads.fact(owner, name, partial(getattr, owner, name))
+        if name in _LAYOUT and name != "size" and issubclass(kind, Handle):
+            return getattr(owner, name)  # a tensor's never changes
         if id(owner) in reads.files and name.startswith("read"):
             reads.streams.append(reads.name_of(owner))
         if name == "__dict__" and (table := own_attributes(owner)) is not None:
@@ -288,10 +289,12 @@ class Shadow:
     def measure(self, value: Any, function: Callable[[Any], Any]) -> Any:
         """`len` or `bool` of a container or an array, which reads none of its items."""
         kind = type(value)
-        if kind is tuple or kind in PLAIN or (kind is np.ndarray and function is len):
+        is_array = kind is np.ndarray and function is len and value.ndim
+        has_length = is_array or kind in (list, dict, deque, set)
+        if kind is tuple or kind in PLAIN:
             with contextlib.suppress(TypeError):
                 return function(value)
-        elif kind in (list, dict, deque, set) and self.reads.is_outside(value):
+        elif has_length and self.reads.is_outside(value):
             return self.reads.fact(value, function, partial(function, value))
         return self.use(value)
 
