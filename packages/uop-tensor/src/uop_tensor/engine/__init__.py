@@ -9,9 +9,13 @@ handle       a tensor's two variables, its value and its gradient, and the state
 cache        bounded caches, and Python numbers that turn out to change
 modes        `no_grad`, and the end of a `train` block
 random       the two generators
+origins      which line asked for each operation
+anomaly      finding where a NaN first appears
+faults       the error for a failed check
 run          the plan cache, and running a plan
 realize      reading, assigning and stepping, all or nothing
 record       applying an operation, traced once for each signature
+custom       a value with a gradient of the user's own
 backward     gradients of a record
 jit/         a whole step, traced once and then replayed
 """

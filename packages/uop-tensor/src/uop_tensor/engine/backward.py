@@ -8,12 +8,13 @@ The gradients repeat parts of the forward pass, which hash-consing shares again 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import uop_ir
 from uop_tensor.engine import custom
 from uop_tensor.engine.cache import StructureCache
 from uop_tensor.engine.handle import (
+    Handle,
     expect_tensor,
     grad_of,
     set_grad,
@@ -28,9 +29,6 @@ from uop_tensor.engine.record import outputs_of, record
 from uop_tensor.engine.value import Recipe, Value, Walk, params_for
 from uop_tensor.errors import GradientError
 
-if TYPE_CHECKING:
-    from uop_tensor.tensor import Tensor
-
 _recipes: StructureCache[Recipe] = StructureCache(256)
 
 
@@ -41,13 +39,13 @@ def _starts_history(value: Value) -> bool:
 class Found(NamedTuple):
     """A tensor's lazy gradient. One that plays no part gets zeros, and is not `used`."""
 
-    tensor: Tensor
-    gradient: Tensor
+    tensor: Any
+    gradient: Any
     used: bool
 
 
 def gradients(
-    outputs: Sequence[Tensor], seeds: Sequence[Tensor | None], params: Iterable[Tensor] | None
+    outputs: Sequence[Handle], seeds: Sequence[Handle | None], params: Iterable[Handle] | None
 ) -> list[Found]:
     """The gradient of each parameter, once. None stands for all that the outputs reach.
 
@@ -90,7 +88,7 @@ def gradients(
     return [Found(t, wrap(g), x in place) for (x, t), g in zip(targets.items(), found, strict=True)]
 
 
-def _seed(y: Tensor, seed: Tensor | None) -> Value | None:
+def _seed(y: Any, seed: Any) -> Value | None:
     """The seed in the type of `y`, as a value of its own: it may be in the walk as well."""
     expect_tensor(y, "what is differentiated")
     if seed is None:
@@ -116,17 +114,17 @@ def has_live_history(value: Value) -> bool:
     return False
 
 
-def _checked(params: Iterable[Tensor]) -> dict[Value, Tensor]:
+def _checked(params: Any) -> dict[Value, Handle]:
     targets = {}
     for k, tensor in enumerate([params] if hasattr(params, "_value") else params):
         value = value_of(expect_tensor(tensor, "backward: each parameter"))
         if not value.tracked:
             raise GradientError(f"backward: parameter {k}, {tensor!r}, has no requires_grad")
-        targets[value] = stand_in(tensor)  # type: ignore[arg-type]
+        targets[value] = stand_in(tensor)
     return targets
 
 
-def _check_history(walk: Walk, reached: list[Value], targets: dict[Value, Tensor]) -> None:
+def _check_history(walk: Walk, reached: list[Value], targets: dict[Value, Handle]) -> None:
     """Refuse the cases in which a gradient of zero would hide a mistake."""
     stale = {id(x.leaf.owner()) for x in walk.inputs if x.leaf is not None and x.leaf.retired}
     if stale and any(id(t) in stale and x not in reached for x, t in targets.items()):
@@ -142,7 +140,7 @@ def _check_history(walk: Walk, reached: list[Value], targets: dict[Value, Tensor
 
 
 def backward(
-    loss: Tensor, seed: Tensor | None, params: Iterable[Tensor] | None, create_graph: bool
+    loss: Handle, seed: Handle | None, params: Iterable[Handle] | None, create_graph: bool
 ) -> None:
     found = gradients([loss], [seed], params)
     if state.pending and not state.symbolic:

@@ -48,9 +48,10 @@ def pair(x: Tensor, other: Any, wraps: bool = False) -> tuple[Tensor, DType]:
     dtype = mine[0]
     if isinstance(other, Handle):
         if state.trace is not None:  # where a NumPy integer is a tensor, but promotes as a number
-            for a, b in ((x, other), (other, x)):
+            operand: Any = other
+            for a, b in ((x, operand), (operand, x)):
                 if a._value.type[1] and b._value in (known := state.trace.precision.integers):
-                    return other, pair(a, known[b._value], wraps)[1]
+                    return operand, pair(a, known[b._value], wraps)[1]
         return other, result_type(mine, other._value.type)  # type: ignore[return-value]
     if isinstance(other, np.generic):
         other = other.item()

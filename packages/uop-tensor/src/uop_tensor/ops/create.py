@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import DType, Op, Scalar, UOp, dtypes, inline_calls, substitute, toposort
-from uop_tensor.engine import random
-from uop_tensor.engine.handle import state, wrap
+from uop_tensor.engine import handle, random
+from uop_tensor.engine.handle import state
 from uop_tensor.engine.memory import Block, allocate
 from uop_tensor.engine.record import apply, interned, number, record
 from uop_tensor.engine.value import Shape, Value
@@ -27,6 +27,8 @@ Size = int | Sequence[int]
 # step then has the same plan as the later ones. A larger one takes no memory until it is read.
 LARGEST_STORED = 1 << 26
 SMALLEST_BATCH = 4096  # elements; less than this is more likely a constant inside a model
+
+wrap: Callable[[Value], Tensor] = handle.wrap  # the engine cannot name `Tensor`
 
 _F32 = np.dtype(np.float32)
 
@@ -206,7 +208,7 @@ def arange(
         count, wide, default = math.ceil((stop - start) / step), dtypes.f64, dtypes.f32
     for end in (start, start + (count - 1) * step) if count and dtype else ():
         check_fits(end, check_dtype(dtype))
-    line = apply(_arange, (number(start, wide), number(step, wide)), _shape((count,)))
+    line: Tensor = apply(_arange, (number(start, wide), number(step, wide)), _shape((count,)))
     return line.cast(dtype or default)
 
 

@@ -207,4 +207,5 @@ def _look_up(x: UOp, *rest: Any) -> UOp:
 
 def nonzero(x: Tensor) -> Tensor:
     """The indices of the nonzero elements, a row each. It reads `x`."""
-    return wrap(value_from(np.argwhere(_host_mask(x.ne(0))), dtypes.i64))
+    result: Tensor = wrap(value_from(np.argwhere(_host_mask(x.ne(0))), dtypes.i64))
+    return result

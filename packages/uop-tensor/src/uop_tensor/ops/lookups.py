@@ -88,7 +88,8 @@ def scatter_add(
 ) -> Tensor:
     """For axis 1: a copy of `x`, with src[i, j] added at [i, index[i, j]]."""
     operands: Any = (x, index, src)
-    return apply(_scatter_add, operands, either(axis, dim))
+    result: Tensor = apply(_scatter_add, operands, either(axis, dim))
+    return result
 
 
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
@@ -180,7 +181,8 @@ def _offset(name: str, start: int | Tensor, length: int, n: int) -> Tensor:
         return apply(_checked_offset, (start,), name, length, n)
     if not -n <= (first := operator.index(start)) <= n or first + n * (first < 0) + length > n:
         raise IndexError(f"{name}: {length} elements from {start} leave an axis of size {n}")
-    return number(first + n * (first < 0), dtypes.i32 if n < 2**31 else dtypes.i64)
+    result: Tensor = number(first + n * (first < 0), dtypes.i32 if n < 2**31 else dtypes.i64)
+    return result
 
 
 def _checked_offset(start: UOp, name: str, length: int, n: int) -> UOp:

@@ -98,7 +98,8 @@ def einsum(equation: str, *operands: Tensor | Sequence[Tensor]) -> Tensor:
     """Einstein summation, with `...`, diagonals and an implicit result; from left to right."""
     listed = len(operands) == 1 and isinstance(operands[0], list | tuple)
     tensors: Any = operands[0] if listed else operands
-    return apply(_einsum, tensors, equation.replace(" ", ""))
+    result: Tensor = apply(_einsum, tensors, equation.replace(" ", ""))
+    return result
 
 
 def _einsum(*rest: Any) -> UOp:

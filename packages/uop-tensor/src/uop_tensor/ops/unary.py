@@ -151,7 +151,8 @@ def gelu(x: Tensor, *, approximate: str = "tanh") -> Tensor:
 
 def real_number(value: float, x: Tensor) -> Tensor:
     """A Python number, in the type in which a real function of `x` is computed."""
-    return number(float(value), working_type(real_type(x.dtype)))
+    result: Tensor = number(float(value), working_type(real_type(x.dtype)))
+    return result
 
 
 def _with_numbers(x: UOp, *rest: UOp | Callable[..., UOp]) -> UOp:

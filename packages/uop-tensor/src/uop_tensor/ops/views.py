@@ -49,7 +49,8 @@ def detach(x: Tensor) -> Tensor:
 
 
 def without_history(x: Tensor) -> Tensor:
-    return wrap(value_of(x).alias())
+    result: Tensor = wrap(value_of(x).alias())
+    return result
 
 
 def trace_back(x: Tensor) -> tuple[Tensor, list[Move]] | None:

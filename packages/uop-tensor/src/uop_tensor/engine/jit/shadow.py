@@ -13,6 +13,7 @@ it tells `Reads` that the value is used, which errs on the side of guarding more
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 import operator
 import sys
@@ -319,6 +320,8 @@ class Shadow:
             return self.reads.see(frame.f_globals, "globals()")
         if callee is next and id(first) in self.reads.files:
             self.reads.streams.append(self.reads.name_of(first))
+        if callee is importlib.import_module and type(first) is str:
+            return sys.modules.get(first, UNKNOWN)
         if callee is len:
             return self.measure(first, len)
         if callee is str:
