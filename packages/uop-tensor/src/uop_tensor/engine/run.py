@@ -69,7 +69,8 @@ def _lowered(walk: Walk, operands: Sequence[Value]) -> tuple[list[UOp], list[UOp
 
 def _detector(walk: Walk, operands: Sequence[Value]) -> Detector:
     with uop_ir.Origins().following() as origins:
-        return Detector(*_lowered(walk, operands), origins)
+        inputs, outputs = _lowered(walk, operands)
+        return Detector(inputs, uop_ir.inline_calls(outputs), origins)
 
 
 def find_step(walk: Walk, settings: Settings) -> tuple[Step, list[Value]]:

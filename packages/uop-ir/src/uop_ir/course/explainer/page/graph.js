@@ -41,7 +41,8 @@ function boxesOf(kernels, kernel, known) {
     }
     const label = op.name ? `${op.name} = ${op.label}` : op.label;
     const line = state.step.origins[op.origin]?.lines[0]?.[1];
-    boxes.push(makeBox(kernel, label, line ? `${op.type} · line ${line}` : op.type, { op, index, inputs }));
+    const type = line ? `${op.type} · line ${line}` : op.type;
+    boxes.push(makeBox(kernel, label, type, { op, index, inputs }));
     own[index] = [boxes.at(-1)];
   }
   return [...stubs.values(), ...boxes];
