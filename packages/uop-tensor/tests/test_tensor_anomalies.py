@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import uop_ir
-from uop_tensor import AnomalyError, Tensor, jit
+from uop_tensor import AnomalyError, Function, Tensor, jit
 from uop_tensor.engine import origins
 from uop_tensor.nn import SGD, Linear, parameters
 
@@ -149,3 +149,22 @@ def test_when_it_is_off_no_line_is_noted_and_nothing_more_is_compiled(monkeypatc
 def test_other_faults_are_raised_as_usual():
     with pytest.raises(IndexError):
         Tensor([1.0, 2.0])[Tensor([1]) + 1].realize()
+
+
+def test_a_users_own_gradient_is_checked():
+    class Root(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.abs()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[0].sqrt()
+
+    w = Tensor([-1.0, 4.0], requires_grad=True)
+    y = Root.apply(w)
+    assert complaint((y - 2).log().numpy)[0] == ["log made a NaN"]
+    (y * 2).sum().backward()
+    said, line = complaint(w.grad.numpy)
+    assert said[0].endswith("made a NaN") and line == "y = Root.apply(w)"
