@@ -155,16 +155,14 @@ def test_a_users_own_gradient_is_checked():
     class Root(Function):
         @staticmethod
         def forward(ctx, x):
-            ctx.save_for_backward(x)
             return x.abs()
 
         @staticmethod
         def backward(ctx, g):
-            return g * ctx.saved_tensors[0].sqrt()
+            return (g - 5).sqrt()
 
     w = Tensor([-1.0, 4.0], requires_grad=True)
     y = Root.apply(w)
     assert complaint((y - 2).log().numpy)[0] == ["log made a NaN"]
     (y * 2).sum().backward()
-    said, line = complaint(w.grad.numpy)
-    assert said[0].endswith("made a NaN") and line == "y = Root.apply(w)"
+    assert complaint(w.grad.numpy) == (["the gradient of Root made a NaN"], "y = Root.apply(w)")

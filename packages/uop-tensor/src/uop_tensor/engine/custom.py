@@ -22,6 +22,7 @@ import uop_ir
 from uop_ir import Context, Op, UOp, dtypes, substitute, toposort
 from uop_tensor.engine.handle import state, value_of, wrap
 from uop_tensor.engine.memory import scalar_block
+from uop_tensor.engine.origins import gradient_of
 from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Value, Walk, params_for
 
@@ -109,5 +110,5 @@ def gradients(y: UOp, xs: Sequence[UOp], context: Context) -> list[UOp]:
         for rule in call.src[2:]:
             arguments = (gradient, call, *rule.src[3:])
             bound = {UOp.param(k, x.dtype, x.shape): x for k, x in enumerate(arguments)}
-            (real[shares[call, rule]],) = substitute(rule.src[:1], bound)
+            real[shares[call, rule]] = gradient_of(call, rule.src[0], bound)
     return substitute(found[: len(xs)], real)

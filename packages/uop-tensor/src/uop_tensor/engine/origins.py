@@ -13,7 +13,7 @@ import os
 from types import FrameType
 from typing import Any
 
-from uop_ir import Origin, Origins, wants_origins
+from uop_ir import Origin, Origins, UOp, substitute, wants_origins
 from uop_tensor.engine.cache import Cache
 from uop_tensor.engine.value import Recipe
 
@@ -36,6 +36,15 @@ def located(recipe: Recipe) -> Recipe:
 def following() -> contextlib.AbstractContextManager[Origins | None]:
     """A block that gathers the origins of the nodes made in it, if anybody wants them."""
     return Origins().following() if wants_origins() else contextlib.nullcontext()
+
+
+def gradient_of(node: UOp, rule: UOp, arguments: dict[UOp, UOp]) -> UOp:
+    """A user's own `rule` on its `arguments`, noted as the gradient of whatever made `node`."""
+    with Origins().following():  # in the rule, a param does not mean what it does outside
+        (share,) = substitute([rule], arguments)
+    if (origins := Origins.current()) and (origin := origins.get(node)):
+        origins.claim([share], origin._replace(phase="backward"))
+    return share
 
 
 def _origin(frame: FrameType | None) -> Origin:
@@ -61,6 +70,8 @@ def _name(frames: list[FrameType]) -> str:
     ops = [f.f_code.co_name for f in public if _in(f, "ops")][-1:]
     owners: list[Any] = [f.f_locals.get("self") for f in frames if _in(f, "nn")]
     layers = [type(owner).__name__ for owner in owners if owner is not None][:1]
+    functions = [f.f_locals.get("cls") for f in frames if _module(f) == "uop_tensor.autograd"]
+    layers = layers or [function.__name__ for function in functions if function][:1]
     if ops and layers and ops[0].replace("_", "") == layers[0].lower():
         return layers[0]
     return " in ".join(ops + layers) or (public or frames)[-1].f_code.co_name
