@@ -77,7 +77,8 @@ def test_a_write_to_a_view_reaches_the_tensor(wrap):
         a[0].assign(a[0] + 10)
         b.T.assign(b.T * 2)
         c.reshape(-1)[4] += 10
-        d[1][2] += 10
+        d[1][2] += 4
+        d[1, 2].data += 6
         e.detach().assign(e + 1)
         f.T[1:].flatten()[0] += 10
         g.diagonal().assign(g.diagonal() + 10)

@@ -173,7 +173,11 @@ class Tensor(Handle, metaclass=_ClassSettings):
         """Compute several tensors as one plan, so that they share their work."""
         commit((), [expect_tensor(t, "realize_all: each argument") for t in ts])
 
-    assign, detach = writes.assign, views.detach
+    assign = writes.assign
+
+    def detach(self) -> Tensor:
+        """The same value, through which no gradient flows."""
+        return views.view(self, views.without_history)
 
     def clone(self) -> Tensor:
         """The same value and history, in a tensor that can be assigned on its own."""
@@ -200,14 +204,8 @@ class Tensor(Handle, metaclass=_ClassSettings):
         self.requires_grad = requires_grad
         return self
 
-    @property
-    def data(self) -> Tensor:
-        """`detach()`. Writing to it, as in `p.data -= lr * p.grad`, changes this tensor."""
-        return self.detach()
-
-    @data.setter
-    def data(self, x: Tensor) -> None:
-        writes.set_data(self, x)
+    # `p.data -= lr * p.grad` works as in PyTorch.
+    data = property(detach, writes.set_data, doc="`detach()`. Writing to it changes this tensor.")
 
     @property
     def is_leaf(self) -> builtins.bool:

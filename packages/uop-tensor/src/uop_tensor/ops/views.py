@@ -12,7 +12,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from uop_tensor.engine.handle import state, value_of, wrap
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 LONGEST_CHAIN = 16  # or `x = x[1:]` in a loop would keep a link for every turn
 
 Move = Callable[["Tensor"], "Tensor"]
+How = Literal["assign", "index", "data"]
 
 
 class Link(NamedTuple):
@@ -41,11 +42,6 @@ def view(x: Tensor, move: Move) -> Tensor:
     else:
         y._view = Link(weakref.ref(x), move, earlier, earlier.length + 1)
     return y
-
-
-def detach(x: Tensor) -> Tensor:
-    """The same value, through which no gradient flows."""
-    return view(x, without_history)
 
 
 def without_history(x: Tensor) -> Tensor:
@@ -75,15 +71,18 @@ class _Probe:
         return sys.getrefcount(self)
 
     def __setitem__(self, index: int, counts: list[int]) -> None:
-        references = sys.getrefcount(self)
-        counts.append(references)
+        counts.append(sys.getrefcount(self))
+
+    data = property(None, lambda self, counts: counts.append(sys.getrefcount(self)))
 
 
-def reference_counts(x: Tensor, by_index: bool) -> tuple[int, int]:
-    """What `assign` or `__setitem__` counts for a tensor with no holder, and with one variable."""
+def reference_counts(x: Tensor, how: How) -> tuple[int, int]:
+    """What a write counts for a tensor that has no holder, and for one that a variable holds."""
     held, counts = _Probe(), list[int]()
-    if by_index:
+    if how == "index":
         _Probe()[0] = held[0] = counts
+    elif how == "data":
+        _Probe().data = held.data = counts
     else:
         counts = [_Probe().assign(), held.assign()]
     traced = sys.getrefcount(wrap(x._value)) - sys.getrefcount(_Probe()) if state.trace else 0

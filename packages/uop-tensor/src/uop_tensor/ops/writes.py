@@ -41,7 +41,7 @@ def assign(self: Tensor, x: Any) -> Tensor:
     """
     references = sys.getrefcount(self)
     new = _fitted(self, x)
-    if _is_temporary(self, references, frame := sys._getframe(1), by_index=False):
+    if _is_temporary(self, references, frame := sys._getframe(1), how="assign"):
         then = caller.ahead(frame)[1].name
         if then in _DROPPED:
             _write(*_behind(self), ..., new)
@@ -60,7 +60,7 @@ def setitem(x: Tensor, index: Any, value: Any) -> None:
     """`x[index] = value`, for any index that `x[index]` takes. The gradient follows."""
     references = sys.getrefcount(x)
     moves: list[views.Move] = []
-    if _is_temporary(x, references, sys._getframe(1), by_index=True):
+    if _is_temporary(x, references, sys._getframe(1), how="index"):
         x, moves = _behind(x)
     if value_of(x).leaf is not None and not state.no_grad and views.without_history not in moves:
         raise GradientError("set the elements of a parameter under no_grad, or through its data")
@@ -69,7 +69,11 @@ def setitem(x: Tensor, index: Any, value: Any) -> None:
 
 def set_data(x: Tensor, new: Any) -> None:
     """As `assign`, but unseen by the gradient."""
-    _write(x, [views.without_history], ..., _fitted(x, new))
+    references = sys.getrefcount(x)
+    new, moves = _fitted(x, new), list[views.Move]()
+    if _is_temporary(x, references, sys._getframe(1), how="data"):
+        x, moves = _behind(x)
+    _write(x, [*moves, views.without_history], ..., new)
 
 
 def augmented(method: Binary) -> Binary:
@@ -104,19 +108,19 @@ def _fitted(x: Tensor, new: Any) -> Tensor:
 # ---- Who holds the tensor
 
 
-def _is_temporary(x: Tensor, references: int, frame: FrameType, by_index: bool) -> bool:
+def _is_temporary(x: Tensor, references: int, frame: FrameType, how: views.How) -> bool:
     """Whether nobody holds `x`. If just one variable does, and is never read again, this warns."""
-    unheld, held_once = views.reference_counts(x, by_index)
+    unheld, held_once = views.reference_counts(x, how)
     if references > (held_once if x._view else unheld):
         return False
     now, then = caller.ahead(frame)[:2]
-    if by_index and now.name not in ("STORE_SUBSCR", "STORE_SLICE"):
-        return False  # `__setitem__` was called by name, which the probe does not measure
+    if how != "assign" and not now.name.startswith("STORE"):
+        return False  # a call by name, such as `setattr`, which the probe does not measure
     # Python 3.14 does not count the reference that a variable lends to a call.
     names = [name for name, held in frame.f_locals.items() if held is x]
     if not names:
         return references <= unheld
-    is_statement = by_index or then.name in _DROPPED
+    is_statement = how != "assign" or then.name in _DROPPED
     if x._view and is_statement and not any(caller.is_read_again(frame, k) for k in names):
         warn(f"this changes only `{names[0]}`, a copy that is never read again. {_ADVICE}")
     return False
