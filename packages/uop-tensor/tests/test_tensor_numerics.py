@@ -5,7 +5,8 @@ import pytest
 from pytest import raises
 from tensor_checks import INT_MIN, close, inf, nan, ones, param, same, together
 
-from uop_tensor import Tensor, dtypes
+from uop_ir import Op, toposort
+from uop_tensor import Tensor, dtypes, nn
 
 
 def test_ge_nan():
@@ -202,8 +203,17 @@ def test_a_constant_row_has_no_spread():
     values = np.linspace(500.1, 2500.1, 32, dtype=np.float32)
     rows, zeros = Tensor(np.repeat(values[:, None], 771, 1)), np.zeros(32)
     variance, mean = rows.T.var_mean(0)
-    together({rows.layer_norm(): np.zeros(rows.shape), rows.std(1): zeros})
-    together({variance: zeros, mean: values})
+    together({rows.layer_norm(): np.zeros(rows.shape), variance: zeros, mean: values})
+    with nn.train():
+        same(nn.BatchNorm1d(32)(rows.T), np.zeros((771, 32)))
+
+
+def test_each_spelling_of_a_norm_takes_two_sums():
+    x = ones(4, 64)
+    variance, mean = x.var_mean(1, keepdim=True)
+    by_hand = (x - x.mean(1, True)) * (x.var(1, True) + 1e-5).rsqrt()
+    for y in (x.layer_norm(), by_hand, (x - mean) * (variance + 1e-5).rsqrt()):
+        assert sum(u.op is Op.REDUCE for u in toposort([y.uop])) == 2
 
 
 def test_layer_norm_with_an_outlier_in_the_first_place():

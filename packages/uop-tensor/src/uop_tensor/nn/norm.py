@@ -240,7 +240,7 @@ class _BatchNorm(_ChannelNorm):
                 f"got shape {x.shape}. Call nn.eval() to use the running statistics"
             )
         axes = (0, *range(2, x.ndim))
-        mean, var = x.mean(axes), x.var(axes)
+        var, mean = x.var_mean(axes)
         with no_grad():
             seen = self.num_batches_tracked + 1
             self._track(mean, var, count, 1 / seen if self.momentum is None else self.momentum)

@@ -42,7 +42,8 @@ class Ranked(NamedTuple):
 
 
 def _reduce(x: UOp, rule: Callable[..., UOp], axes: Axes, keep: bool, *more: object) -> UOp:
-    """Every rule keeps its axes, and here they are dropped."""
+    """Every rule keeps its axes, and here they are dropped. So `x.mean(-1)` shares its nodes with
+    the mean inside `x.var(-1)`."""
     if keep not in (False, True):
         raise TypeError(f"keepdim is True or False, not {keep!r}; put several axes in a tuple")
     chosen = axes_of(axes, len(x.shape))
@@ -175,8 +176,9 @@ def _root(x: UOp) -> UOp:
     return choose(equal(x, 0), 0, choose(equal(x, 0), 1, x).apply(Op.SQRT))
 
 
-def _spread(x: UOp, axes: Shape, correction: float, root: bool) -> UOp:
-    deviation = centred(real(x), axes)
+def _spread(x: UOp, axes: Shape, correction: float, root: bool, pivoted: bool = False) -> UOp:
+    wide = real(x)
+    deviation = centred(wide, axes) if pivoted else wide - average(wide, axes).expand(x.shape)
     variance = average(deviation * deviation, axes, correction)
     return (_root(variance) if root else variance).cast(real_type(x.dtype))
 
@@ -216,9 +218,10 @@ def var_mean(
     correction: float = 0,
     unbiased: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`var`, and the mean that it is about. They share their work, and suit a norm."""
-    spread = var(x, axis, keepdim, dim=dim, correction=correction, unbiased=unbiased)
-    return spread, apply(_reduce, (x,), _centre, either(axis, dim), keepdim)
+    """The variance and the mean, as a norm wants them: both are exact for equal elements."""
+    axes = either(axis, dim)
+    spread = apply(_reduce, (x,), _spread, axes, keepdim, correction or unbiased, False, True)
+    return spread, apply(_reduce, (x,), _centre, axes, keepdim)
 
 
 def norm(
