@@ -1,10 +1,17 @@
 """Continue a text with GPT-2: python examples/gpt2.py --prompt "Once upon a time" --tokens 32"""
 
-from pretrained import Cache, model_config, model_file, text_arguments, write
-
-from uop_tensor import nn
+from pretrained import (
+    Cache,
+    check_config,
+    check_weights,
+    model_config,
+    model_weights,
+    text_arguments,
+    write,
+)
 
 NAME = "openai-community/gpt2"
+PARTS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
 
 
 class GPT2:
@@ -12,8 +19,22 @@ class GPT2:
 
     def __init__(self, name=NAME):
         self.config = model_config(name)
-        stored = nn.load(model_file(name, "model.safetensors"))
-        self.weights = {key.removeprefix("transformer."): value for key, value in stored.items()}
+        check_config(
+            self.config,
+            model_type=["gpt2"],
+            activation_function=["gelu_new", "gelu_pytorch_tanh", "gelu_fast"],
+            scale_attn_weights=[True],
+            scale_attn_by_inverse_layer_idx=[False],
+            add_cross_attention=[False],
+        )
+        self.weights = model_weights(name, "transformer.")
+        self.head = "wte" if self.config.get("tie_word_embeddings", True) else "lm_head"
+        blocks = [f"h.{i}" for i in range(self.config["n_layer"])]
+        layers = ["ln_f", *(f"{block}.{part}" for block in blocks for part in PARTS)]
+        needed = [f"{layer}.weight" for layer in (*layers, "wte", "wpe", self.head)]
+        needed += [f"{layer}.bias" for layer in layers]
+        masks = [f"{block}.attn.{mask}" for block in blocks for mask in ("bias", "masked_bias")]
+        check_weights(self.weights, needed, allowed=["lm_head.weight", *masks])
         self.context, self.heads = self.config["n_positions"], self.config["n_head"]
 
     def new_caches(self, length):
@@ -40,7 +61,7 @@ class GPT2:
         return x
 
     def logits(self, x):
-        return self.norm("ln_f", x) @ self.weights["wte.weight"].T
+        return self.norm("ln_f", x) @ self.weights[f"{self.head}.weight"].T
 
 
 if __name__ == "__main__":

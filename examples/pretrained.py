@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from uop_tensor import Tensor, jit
+from uop_tensor import Tensor, jit, nn
 
 # A prompt of more tokens is worth compiling a second plan for, which reads it in one pass.
 LONG_PROMPT = 100
@@ -35,6 +35,39 @@ def model_file(model, name):
 
 def model_config(model):
     return json.loads(model_file(model, "config.json").read_bytes())
+
+
+def model_weights(model, prefix=""):
+    """A model's tensors, from its one file or from its shards, without `prefix` in their names."""
+    try:
+        path = model_file(model, "model.safetensors")
+    except SystemExit as no_single_file:
+        try:
+            path = model_file(model, "model.safetensors.index.json")
+        except SystemExit:
+            raise no_single_file from None
+        for shard in set(json.loads(path.read_bytes())["weight_map"].values()):
+            model_file(model, shard)  # which downloads it beside the index
+    return {name.removeprefix(prefix): tensor for name, tensor in nn.load(path).items()}
+
+
+def check_config(config, **implemented):
+    """Exit unless each of these settings is absent, or has one of the values that are listed."""
+    for name, values in implemented.items():
+        if name in config and config[name] not in values:
+            known = " or ".join(map(json.dumps, values))
+            found = json.dumps(config[name])
+            sys.exit(f"error: this example implements {name} = {known}; the model has {found}")
+
+
+def check_weights(weights, needed, allowed):
+    """Exit if a tensor is missing, or if there is one that the example would pass over."""
+    for problem, names in (
+        ("the model lacks", set(needed) - weights.keys()),
+        ("this example does not implement", weights.keys() - {*needed, *allowed}),
+    ):
+        if names:
+            sys.exit(f"error: {problem} {', '.join(sorted(names)[:3])}{', ...' * (len(names) > 3)}")
 
 
 class Cache:
@@ -106,7 +139,7 @@ def write(model, args, prompt, echo):
     pending, times = [], []
     for token in generate(model, ids, args.tokens, args.temperature):
         times.append(time.perf_counter())
-        if token == model.config["eos_token_id"]:
+        if token in np.ravel(model.config["eos_token_id"]):  # some models have several
             break
         pending.append(token)
         text = tokenizer.decode(pending)

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import numpy as np
-from pretrained import model_config, model_file
+from pretrained import check_config, model_config, model_weights
 
 from uop_tensor import Tensor, nn, no_grad
 
@@ -30,17 +30,19 @@ class Block:
 
 
 class ResNet18:
-    """The attributes are named as the file's tensors are, so `load_state_dict` takes it whole."""
+    """The attributes are named as the file's tensors are, so one call loads it whole."""
 
     def __init__(self, name=NAME):
-        weights = nn.load(model_file(name, "model.safetensors"))
+        config = model_config(name)
+        check_config(config, architecture=["resnet18"], global_pool=["avg"], model_args=[{}])
+        weights = model_weights(name)
         self.conv1, self.bn1 = conv(3, 64, 7, stride=2), nn.BatchNorm2d(64)
         self.layer1, self.layer2, self.layer3, self.layer4 = (
             nn.Sequential(Block(c_in, c_out), Block(c_out, c_out))
             for c_in, c_out in [(64, 64), (64, 128), (128, 256), (256, 512)]
         )
         self.fc = nn.Linear(512, len(weights["fc.bias"]))
-        nn.load_state_dict(self, weights | {"fc.weight": weights["fc.weight"].numpy().T})
+        nn.load_torch_state_dict(self, weights)
 
     def __call__(self, x):
         x = self.bn1(self.conv1(x)).relu().max_pool2d(3, stride=2, padding=1)
@@ -52,12 +54,14 @@ def prepare(path, config):
     """The middle square of a picture, scaled and normalised as in training: (1, 3, side, side)."""
     from PIL import Image, ImageOps
 
+    check_config(config, interpolation=["bicubic", "bilinear"], crop_mode=["center"])
+    resampling = Image.Resampling[config.get("interpolation", "bicubic").upper()]
     side = config["input_size"][1]
     with Image.open(path) as file:
         picture = ImageOps.exif_transpose(file).convert("RGB")
     outer = int(side / config["crop_pct"])
     margin = (outer - side) // 2
-    square = np.asarray(ImageOps.fit(picture, (outer, outer), Image.Resampling.BICUBIC))
+    square = np.asarray(ImageOps.fit(picture, (outer, outer), resampling))
     pixels = square[margin : margin + side, margin : margin + side] / 255
     return Tensor(((pixels - config["mean"]) / config["std"]).transpose(2, 0, 1)[None])
 

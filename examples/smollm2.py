@@ -1,15 +1,35 @@
 """Ask SmolLM2-135M-Instruct: python examples/smollm2.py --prompt "What is a compiler?" """
 
 import numpy as np
-from pretrained import Cache, model_config, model_file, text_arguments, write
+from pretrained import (
+    Cache,
+    check_config,
+    check_weights,
+    model_config,
+    model_weights,
+    text_arguments,
+    write,
+)
 
-from uop_tensor import Tensor, nn
+from uop_tensor import Tensor
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = (
     "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
     "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
+PROJECTIONS = [f"self_attn.{part}_proj" for part in "qkvo"]
+PROJECTIONS += [f"mlp.{part}_proj" for part in ("gate", "up", "down")]
+NORMS = ["input_layernorm", "post_attention_layernorm"]
+
+
+def frequencies(config, width):
+    """The angle by which RoPE turns each pair, from one position to the next."""
+    rope = config | (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    check_config(rope, rope_type=["default", "linear"], partial_rotary_factor=[1.0])
+    stretch = rope["factor"] if rope["rope_type"] == "linear" else 1
+    return Tensor(rope.get("rope_theta", 10000.0) ** (-np.arange(0, width, 2) / width) / stretch)
 
 
 def rotate(x, cos, sin):
@@ -27,19 +47,35 @@ class SmolLM2:
 
     def __init__(self, name=NAME):
         self.config = config = model_config(name)
-        stored = nn.load(model_file(name, "model.safetensors"))
-        self.weights = {key.removeprefix("model."): value for key, value in stored.items()}
+        check_config(
+            config,
+            model_type=["llama", "qwen2"],
+            hidden_act=["silu", "swish"],
+            use_sliding_window=[False],
+            rope_interleaved=[False],
+            quantization_config=[None],
+        )
         self.context = config["max_position_embeddings"]
-        self.width = config["hidden_size"] // config["num_attention_heads"]
-        theta = config.get("rope_parameters", config)["rope_theta"]
-        self.frequencies = Tensor(theta ** (-np.arange(0, self.width, 2) / self.width))
+        self.width = (
+            config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+        )
+        self.frequencies = frequencies(config, self.width)
+        self.weights = model_weights(name, "model.")
+        tied = config.get("tie_word_embeddings", True) and "lm_head.weight" not in self.weights
+        self.head = "embed_tokens" if tied else "lm_head"
+        blocks = [f"layers.{i}" for i in range(config["num_hidden_layers"])]
+        layers = [f"{block}.{part}" for block in blocks for part in PROJECTIONS + NORMS]
+        needed = [f"{layer}.weight" for layer in (*layers, "embed_tokens", "norm", self.head)]
+        optional = [f"{part}.bias" for part in PROJECTIONS] + ["self_attn.rotary_emb.inv_freq"]
+        check_weights(self.weights, needed, [f"{b}.{part}" for b in blocks for part in optional])
 
     def new_caches(self, length):
-        heads, layers = self.config["num_key_value_heads"], self.config["num_hidden_layers"]
-        return [Cache(heads, length, self.width) for _ in range(layers)]
+        heads = self.config.get("num_key_value_heads") or self.config["num_attention_heads"]
+        return [Cache(heads, length, self.width) for _ in range(self.config["num_hidden_layers"])]
 
     def linear(self, name, x):
-        return x @ self.weights[f"{name}.weight"].T.float()
+        y = x @ self.weights[f"{name}.weight"].T.float()
+        return y + self.weights[f"{name}.bias"].float() if f"{name}.bias" in self.weights else y
 
     def norm(self, name, x):
         return x.rms_norm(self.weights[f"{name}.weight"].float(), self.config["rms_norm_eps"])
@@ -64,8 +100,7 @@ class SmolLM2:
         return x
 
     def logits(self, x):
-        head = "lm_head" if "lm_head.weight" in self.weights else "embed_tokens"
-        return self.linear(head, self.norm("norm", x))
+        return self.linear(self.head, self.norm("norm", x))
 
 
 if __name__ == "__main__":

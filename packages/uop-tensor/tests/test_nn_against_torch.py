@@ -108,8 +108,7 @@ def test_layer(name):
     ours, theirs = build()
     for p in theirs.parameters():
         p.data = torch.tensor(normal(*p.shape) / 2)
-    weights = {k: our_layout(theirs, k, v).numpy() for k, v in theirs.state_dict().items()}
-    nn.load_state_dict(ours, weights)
+    nn.load_torch_state_dict(ours, theirs.state_dict())
     for training in (True, True, False) if list(theirs.buffers()) else (True,):
         with nn.train(training):
             got = forward_and_backward(ours, arrays, options, Tensor)

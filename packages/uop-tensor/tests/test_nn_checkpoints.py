@@ -142,6 +142,52 @@ def test_every_dtype_and_layout_round_trips(tmp_path):
         np.testing.assert_array_equal(loaded[name].numpy(), array, strict=True)
 
 
+@pytest.mark.parametrize("kind", [*"?bBhHiIqQefdgFMUO", ">f4", ">u8"])
+def test_what_save_accepts_can_be_loaded(kind, tmp_path):
+    array = np.array([1, 0]).astype("M8[s]" if kind == "M" else kind)
+    if array.dtype.kind in "cMUO" or array.dtype.itemsize > 8:
+        with pytest.raises(TypeError, match="no type for"):
+            nn.save({"x": array}, tmp_path / "a.json")
+    else:
+        nn.save({"x": array}, tmp_path / "a.json")
+        assert nn.load(tmp_path / "a.json")["x"].tolist() == [1, 0]
+
+
+def test_what_could_not_be_loaded_is_not_saved(tmp_path):
+    for value in (np.uint64(2**63), 2**64):
+        with pytest.raises(TypeError, match="cannot save 'seed'"):
+            nn.save({"seed": value}, tmp_path / "a")
+    with pytest.raises(FileNotFoundError, match="cannot save"):
+        nn.save({}, tmp_path / "no" / "a")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_lenient_load_says_what_it_left_out():
+    layer = nn.Linear(1, 1)
+    outcome = nn.load_state_dict(layer, {"model.weight": [[9.0]], "bias": [2]}, strict=False)
+    assert (outcome.missing_keys, outcome.unexpected_keys) == (["weight"], ["model.weight"])
+    assert nn.load_state_dict(layer, nn.state_dict(layer)) == ([], [])
+
+
+def test_a_sharded_checkpoint_loads_from_its_index(tmp_path):
+    def loaded(text):
+        (tmp_path / "model.safetensors.index.json").write_bytes(text.encode())
+        return {k: t.item() for k, t in nn.load(tmp_path / "model.safetensors.index.json").items()}
+
+    nn.save({"a": 0, "b": 7}, tmp_path / "one")
+    nn.save({"b": 1}, tmp_path / "two")
+    for start in ("", "\ufeff\r\n"):
+        assert loaded(start + '{"weight_map": {"b": "two", "a": "one"}}') == {"a": 0, "b": 1}
+    for homes, message in [
+        ({"a": "two"}, "puts a in two"),
+        ({"a": "three"}, "not beside it: three"),
+        ({"a": "../one"}, "in the same folder"),
+        (None, "not an index"),
+    ]:
+        with pytest.raises(nn.CheckpointError, match=message):
+            loaded(json.dumps({"weight_map": homes}))
+
+
 def with_header(**tensors):
     header = json.dumps(tensors).encode()
     return struct.pack("<Q", len(header)) + header + bytes(8)
@@ -161,10 +207,11 @@ ONE = {"w": np.zeros(100, np.float32)}
             with_header(w={"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}),
             "cut short",
         ),
-        (with_header(w={"dtype": "U64", "shape": [1], "data_offsets": [0, 8]}), "type U64"),
+        (with_header(w={"dtype": "F8_E5M2", "shape": [8], "data_offsets": [0, 8]}), "type F8_E5M2"),
+        (safetensors.numpy.save({"w": np.uint64([2**63])}), "does not fit in i64"),
         (safetensors.numpy.save(ONE, {"uop_format_version": "2"}), "format 2.*upgrade"),
     ],
-    ids=["empty", "pickle", "cut", "huge_header", "huge_tensor", "dtype", "newer"],
+    ids=["empty", "pickle", "cut", "huge_header", "huge_tensor", "dtype", "u64", "newer"],
 )
 def test_a_bad_file_is_refused(data, message, tmp_path):
     (tmp_path / "bad").write_bytes(data)
@@ -183,12 +230,16 @@ def test_a_save_that_is_cut_short_leaves_the_old_file_whole(killed, tmp_path):
     )
     code += "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
     code += "resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))\n"
-    result = in_new_process(code + "nn.save({'w': np.ones(10**6)}, sys.argv[1])", path)
+    for target in (tmp_path / "other", path)[not killed :]:
+        result = in_new_process(code + "nn.save({'w': np.ones(10**6)}, sys.argv[1])", target)
     assert path.read_bytes() == old
     if killed:
         assert result.returncode == -signal.SIGXFSZ
+        assert len(list(tmp_path.glob(".*/*"))) == 1  # the second save cleared the first's draft
+        nn.save(ONE, path)
     else:
-        assert f"cannot save {path}" in result.stderr and list(tmp_path.iterdir()) == [path]
+        assert f"cannot save {path}" in result.stderr
+    assert list(tmp_path.iterdir()) == [path]
 
 
 def test_saving_keeps_a_link_and_the_permissions(tmp_path):

@@ -131,11 +131,27 @@ def test_what_jit_cannot_replay_is_refused():
         jit(lambda: setattr(opt, "lr", 0.5))()
     with pytest.raises(RuntimeError, match="after the optimizer"):
         jit(lambda: (schedule.step(), descend(opt, w)))()
-    step = jit(lambda: descend(opt, w))
-    step()
-    opt.momentum = 0.9
-    with pytest.raises(RuntimeError, match="jitted with no momentum"):
-        step()
+
+
+class Decaying(nn.Optimizer):
+    def __init__(self, params, lr):
+        super().__init__(params, lr, momentum=0.0)
+
+    def updates(self):
+        return [(p, p * (1 - g["momentum"])) for g in self.param_groups for p in g["params"]]
+
+
+@pytest.mark.parametrize("kind", [nn.SGD, nn.RMSprop, Decaying])
+def test_a_jitted_step_sees_a_momentum_that_is_turned_on(kind):
+    def final(wrap):
+        w = param(1.0)
+        opt = kind([w], 0.01)
+        step = wrap(lambda: descend(opt, w))
+        for opt.param_groups[0]["momentum"] in (0.0, 0.5, 0.25, 0.0):
+            step()
+        return w.item()
+
+    assert final(jit) == pytest.approx(final(lambda f: f), rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import copy
 import itertools
 import pickle
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,6 +108,20 @@ def test_pickle_keeps_dtype_and_shape(dtype):
         x = Tensor(data, dtype)
         y = pickle.loads(pickle.dumps(x))
         assert (y.dtype, y.shape, y.tolist()) == (dtype, x.shape, x.tolist())
+
+
+def test_tensors_pickled_by_the_first_release_still_load():
+    """The file was written by commit 7bc10a2. It is never to be regenerated."""
+    found = pickle.loads((Path(__file__).parent / "fixtures" / "tensors-1.pickle").read_bytes())
+    for name in ("bool", "u8", "i32", "i64", "f16", "bf16", "f32", "f64"):
+        x = found[name]
+        assert x.dtype is getattr(dtypes, name) and x.tolist() == [[1, 0, 1], [0, 0, 1]]
+    assert found["mask"].sum().item() == 33  # its bytes are 255
+    w = found["parameter"]
+    assert w.requires_grad and w is found["tied"] and w.grad.tolist() == [3, -4]
+    w.sum().backward()
+    assert w.grad.tolist() == [4, -3]
+    assert found["layer"](Tensor([[1.0, 1.0]])).tolist() == [[3.5]]
 
 
 def test_deepcopy_keeps_ties_and_gradients():

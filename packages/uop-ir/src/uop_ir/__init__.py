@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from uop_ir.dtype import DType, Scalar, dtypes
     from uop_ir.errors import FaultError, InvalidGraphError, SettingError, StageError, UopError
     from uop_ir.expander import expand, expand_math
+    from uop_ir.files import replacing
     from uop_ir.folding import fold_op
     from uop_ir.graph import Graph, run_order, version_of
     from uop_ir.inlining import inline_calls
@@ -117,6 +118,7 @@ __all__ = [
     "options",
     "parse",
     "record_rewrites",
+    "replacing",
     "run_order",
     "settings",
     "simplify",
@@ -142,6 +144,7 @@ _NAMES_BY_MODULE = {
     "dtype": "DType Scalar dtypes",
     "errors": "FaultError InvalidGraphError SettingError StageError UopError",
     "expander": "expand expand_math",
+    "files": "replacing",
     "folding": "fold_op",
     "graph": "Graph run_order version_of",
     "inlining": "inline_calls",

@@ -133,6 +133,8 @@ class UOp:
     @staticmethod
     def array(data: NDArray[Any]) -> UOp:
         """A new leaf that holds `data`, not a copy of it; nobody may change it afterwards."""
+        if data.dtype.kind == "b" and data.view("u1").max(initial=0) > 1:
+            data = data.view("u1").astype(bool)  # kernels count on a bool being stored as 0 or 1
         return UOp(Op.ARRAY, (), Array(data), dtypes.from_numpy(data.dtype), data.shape)
 
     @staticmethod

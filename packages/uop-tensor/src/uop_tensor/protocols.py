@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uop_ir import DType
+from uop_ir import DType, dtypes
 from uop_tensor.engine.handle import Handle, state, value_of
 from uop_tensor.engine.realize import read
+from uop_tensor.foreign import array_of, to_dlpack
 from uop_tensor.ops.arithmetic import Binary, Operand
 from uop_tensor.ops.create import adopt
+from uop_tensor.ops.habits import warn
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
@@ -59,8 +61,14 @@ def as_int(x: Tensor) -> int:
 
 
 def as_index(x: Tensor) -> int:
-    if x.dtype.is_float or x.numel() != 1:
-        raise TypeError(f"only a tensor of one integer can stand for an int, not {x!r}")
+    """NumPy tries this first on an index, and takes it for an array only if this raises."""
+    is_bool = x.dtype is dtypes.bool
+    if x.dtype.is_float or x.numel() != 1 or (is_bool and x.ndim):
+        raise TypeError(
+            f"only a tensor of one integer can stand for an int, not {x!r}; use item() or numpy()"
+        )
+    if is_bool:
+        warn("a bool tensor is taken for 0 or 1 here. Write int(x) for that, or x.numpy() to mask")
     return int(item(x))
 
 
@@ -97,7 +105,7 @@ def dlpack(x: Tensor, **options: Any) -> Any:
     """A copy, since whoever takes it may write to it."""
     if options.pop("copy", None) is False:
         raise BufferError("a Tensor cannot be exported without a copy")
-    return numpy(x).__dlpack__(**{k: v for k, v in options.items() if v is not None})
+    return to_dlpack(numpy(x), **{k: v for k, v in options.items() if v is not None})
 
 
 def dlpack_device(x: Tensor) -> tuple[int, int]:
@@ -113,7 +121,8 @@ def pickled(x: Tensor) -> tuple[Any, ...]:
 def unpickle(
     data: bytes, dtype: DType, shape: tuple[int, ...], parameter: bool, grad: Tensor | None
 ) -> Tensor:
-    x = adopt(np.frombuffer(data, np.uint8).copy().view(dtype.numpy).reshape(shape), parameter)
+    array = np.frombuffer(data, np.uint8).copy().view(dtype.numpy).reshape(shape)
+    x = adopt(array_of(array), parameter)
     x.grad = grad
     return x
 

@@ -6,7 +6,6 @@ out the data. The kernels are the ones that the runtime would get, for the targe
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -77,13 +76,7 @@ def _write(folder: Path, files: dict[str, str | bytes]) -> list[Path]:
     for path in filter(_is_someone_elses, paths):
         raise UopError(f"export: {path} was not written by uop; choose another name or folder")
     folder.mkdir(parents=True, exist_ok=True)
-    drafts = [folder / f".{name}.{os.getpid()}.tmp" for name in files]
-    try:
+    with uop_ir.replacing(paths) as drafts:
         for draft, content in zip(drafts, files.values(), strict=True):
             draft.write_bytes(content.encode() if isinstance(content, str) else content)
-        for draft, path in zip(drafts, paths, strict=True):
-            draft.replace(path)
-    finally:
-        for draft in drafts:
-            draft.unlink(missing_ok=True)
     return paths

@@ -35,6 +35,7 @@ from uop_tensor.nn.norm import (
 )
 from uop_tensor.nn.optimizer import Optimizer, clip_grad_norm
 from uop_tensor.nn.overview import summary
+from uop_tensor.nn.pytorch import load_torch_state_dict
 from uop_tensor.nn.rules import SGD, Adam, AdamW, RMSprop
 from uop_tensor.nn.state import CheckpointError, load_state_dict, state_dict
 from uop_tensor.nn.walk import named_parameters, parameters
@@ -79,6 +80,7 @@ __all__ = [
     "clip_grad_norm",
     "load",
     "load_state_dict",
+    "load_torch_state_dict",
     "named_parameters",
     "parameters",
     "save",

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import json
 import os
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from uop_ir import dtypes
-from uop_tensor.internal import peek
-from uop_tensor.nn.state import CheckpointError
+from uop_ir import dtypes, replacing
+from uop_tensor.foreign import is_pytorchs
+from uop_tensor.nn.state import FROM_PYTORCH, CheckpointError, as_array
 from uop_tensor.tensor import Tensor
 
 FORMAT_VERSION = "1"
 _VERSION_KEY = "uop_format_version"
 _OUR_TYPES = {"BOOL", "U8", "I32", "I64", "F16", "BF16", "F32", "F64"}
-_WIDENED_TYPES = {"I8", "I16", "U16", "U32"}
+_WIDENED_TYPES = {"I8", "I16", "U16", "U32", "U64"}
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+# The Hugging Face client refuses a file whose metadata names no format that it knows.
+_METADATA = {_VERSION_KEY: FORMAT_VERSION, "format": "pt"}
+_ADVICE_ON_PICKLES = ". If torch.save wrote it, give torch.load's result to load_torch_state_dict"
 
 
 def save(d: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -33,8 +35,8 @@ def save(d: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     Tensor.realize_all(*(value for value in d.values() if isinstance(value, Tensor)))
     arrays = {name: _storable(name, value) for name, value in d.items()}
     try:
-        with _replacing(Path(os.path.realpath(path))) as draft:
-            safetensors.numpy.save_file(arrays, draft, {_VERSION_KEY: FORMAT_VERSION})
+        with replacing([Path(os.path.realpath(path))]) as (draft,):
+            safetensors.numpy.save_file(arrays, draft, _METADATA)
     except (OSError, safetensors.SafetensorError) as error:
         kind = type(error) if isinstance(error, OSError) else OSError
         raise kind(f"cannot save {path}: {getattr(error, 'strerror', None) or error}") from None
@@ -43,38 +45,79 @@ def save(d: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     """The tensors in a safetensors file, ours or anyone's, each in the type that it is stored in.
 
-    The header is checked against the file's length before any tensor is read.
+    `path` may also be the index of a checkpoint in shards, `model.safetensors.index.json`. A
+    file's header is checked against its length before any tensor is read.
     """
+    with open(path, "rb") as file:
+        start = file.read(8)
+    # A safetensors file starts with the length of its header, whose top byte is zero.
+    if not start.endswith(b"\0") and Path(path).suffix == ".json":
+        return _load_shards(Path(path))
+    return _load_file(path)
+
+
+def _load_shards(index: Path) -> dict[str, Tensor]:
+    try:
+        homes = dict(json.loads(index.read_bytes())["weight_map"])
+        shards = {home: index.with_name(home) for home in homes.values()}
+    except (KeyError, TypeError, ValueError):
+        raise CheckpointError(
+            f'{index} is not an index of shards: JSON whose "weight_map" gives, for each tensor, '
+            "the name of a file in the same folder"
+        ) from None
+    if absent := [home for home, shard in shards.items() if not shard.is_file()]:
+        raise CheckpointError(f"{index} lists shards that are not beside it: {', '.join(absent)}")
+    contents = {home: _load_file(shard) for home, shard in shards.items()}
+    found = {name: tensor for tensors in contents.values() for name, tensor in tensors.items()}
+    for name, home in homes.items():
+        if name not in contents[home]:
+            raise CheckpointError(f"{index} puts {name} in {home}, which does not have it")
+        found[name] = contents[home][name]
+    return found
+
+
+def _load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     import safetensors
 
-    with open(path, "rb"):  # for the usual errors: no such file, a folder, no permission
-        pass
     try:
         with safetensors.safe_open(path, framework="np") as file:
-            version = (file.metadata() or {}).get(_VERSION_KEY, FORMAT_VERSION)
+            metadata = file.metadata() or {}
+            version = metadata.get(_VERSION_KEY, FORMAT_VERSION)
             if version != FORMAT_VERSION:
                 raise CheckpointError(
                     f"{path} is in checkpoint format {version}, and this uop reads format "
                     f"{FORMAT_VERSION}; upgrade uop"
                 )
             names = file.keys()
-            return {name: _read(file, name, path) for name in names}
+            tensors = {name: _read(file, name, path) for name in names}
     except safetensors.SafetensorError as error:
         raise CheckpointError(
             f"{path} is damaged, cut short or not a safetensors file: {error}"
+            + _ADVICE_ON_PICKLES * (Path(path).suffix in (".pt", ".pth", ".bin"))
         ) from None
+    if metadata.get("format") == "pt" and _VERSION_KEY not in metadata:
+        FROM_PYTORCH.update({id(tensor): tensor for tensor in tensors.values()})
+    return tensors
 
 
 def _storable(name: object, value: object) -> NDArray[Any]:
+    """The array to write. Whatever this takes, `_read` gives back."""
     if not isinstance(name, str) or name == "__metadata__":
         raise TypeError(f"cannot save a tensor under the name {name!r}")
-    if isinstance(value, Tensor):
-        return np.asarray(peek(value), order="C")
-    if isinstance(value, np.ndarray | np.generic | int | float):
-        array = np.asarray(value, order="C")
-        if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16":
-            return array
-    raise TypeError(f"cannot save {name!r}, a {type(value).__name__}; use nn.state_dict on it")
+    if not (
+        isinstance(value, Tensor | np.ndarray | np.generic | int | float) or is_pytorchs(value)
+    ):
+        raise TypeError(f"cannot save {name!r}, a {type(value).__name__}; use nn.state_dict on it")
+    array = as_array(value)
+    if array.dtype.kind not in "biu" and array.dtype.name not in _FLOATS:
+        raise TypeError(f"cannot save {name!r}: uop has no type for {array.dtype}; convert it")
+    if _exceeds_i64(array):
+        raise TypeError(f"cannot save {name!r}: it does not fit in i64; save .view(np.int64)")
+    return np.asarray(array, order="C")
+
+
+def _exceeds_i64(array: NDArray[Any]) -> bool:
+    return array.dtype.name == "uint64" and int(array.max(initial=0)) >= 2**63
 
 
 def _read(file: Any, name: str, path: object) -> Tensor:
@@ -84,27 +127,7 @@ def _read(file: Any, name: str, path: object) -> Tensor:
     if stored == "BF16":
         _ = dtypes.bf16.numpy  # NumPy knows the type once this has been asked for
     array = file.get_tensor(name)
-    if stored == "BOOL":
-        array = np.asarray(array.view(np.uint8) != 0)  # kernels count on a bool being 0 or 1
+    if _exceeds_i64(array):
+        raise CheckpointError(f"{path}: {name} is of type U64, and does not fit in i64")
     # A copy is aligned, and may get huge pages: products then read the weights a tenth faster.
     return Tensor(array, dtypes.from_numpy(array.dtype) if stored in _OUR_TYPES else None)
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A new file beside `path`, which takes its place once it is complete and on the disk."""
-    if path.exists() and not path.is_file():
-        raise OSError("it is not a regular file")
-    draft = path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}.tmp")
-    draft.touch(exist_ok=False)
-    try:
-        mode = draft.stat().st_mode  # what the umask gives; safetensors would narrow it
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        if path.exists():
-            shutil.copymode(path, draft)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from uop_ir import dtypes
 from uop_tensor import JitError, no_grad
-from uop_tensor.internal import after_step, host_data, take_step, trace_locals, tracing
+from uop_tensor.internal import after_step, assume, host_data, take_step, trace_locals, tracing
 from uop_tensor.nn.state import RANDOM_STATE, host_attribute
 from uop_tensor.nn.variables import Formula, Variable
 from uop_tensor.nn.walk import HostValue, Stateful
-from uop_tensor.nn.weights import check_none_is_replaced
+from uop_tensor.nn.weights import SUCCESSOR
 from uop_tensor.ops.habits import warn
 from uop_tensor.tensor import Tensor
 
@@ -45,7 +45,9 @@ class Hyperparameters(dict[str, Any]):
         return self.defaults.stored(name)
 
     def __getitem__(self, name: str) -> Any:
-        return self.as_data(name) if name == "lr" and tracing() else self.stored(name)
+        if not tracing() or name == "params":
+            return self.stored(name)
+        return self.as_data(name) if name == "lr" else assume(partial(self.stored, name))
 
     def as_data(self, name: str) -> Tensor:
         """A tensor that a jitted step fills on each call, so that no rule is ever stale."""
@@ -180,7 +182,7 @@ class Optimizer(Stateful):
                 "from step 0. Save and load the schedule too, or set its last_epoch. To start "
                 "anew, set opt.lr before making the schedule"
             )
-        check_none_is_replaced(self.params)
+        _check_none_is_replaced(self.params)
         take_step(self._whole_step, extra)
 
     def _whole_step(self) -> Iterable[tuple[Tensor, Tensor]]:
@@ -218,6 +220,18 @@ class Optimizer(Stateful):
             lambda flag: setattr(self, "_resumed_midway", bool(flag)),
             optional=True,
         )
+
+
+def _check_none_is_replaced(params: list[Tensor]) -> None:
+    for old in params:
+        new = getattr(old, SUCCESSOR)() if hasattr(old, SUCCESSOR) else None
+        if new is None or any(new is p for p in params):
+            continue
+        if new.is_leaf and new.requires_grad:
+            warn(
+                f"a layer's weight of shape {old.shape} was replaced after the optimizer was made, "
+                "which still trains the old one. Use weight.assign(...), or make a new optimizer"
+            )
 
 
 def _listed(params: Iterable[Any]) -> list[Any]:

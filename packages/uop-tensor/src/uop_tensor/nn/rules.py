@@ -18,7 +18,7 @@ import numpy as np
 
 from uop_ir import DType, dtypes
 from uop_tensor.errors import JitError
-from uop_tensor.internal import adopt, after_step, host_data, trace_locals, traced, tracing
+from uop_tensor.internal import adopt, after_step, assume, host_data, trace_locals, traced, tracing
 from uop_tensor.nn.optimizer import Hyperparameter, Hyperparameters, Optimizer, Params
 from uop_tensor.nn.variables import Formula, Increment, Variable
 from uop_tensor.tensor import Tensor
@@ -74,8 +74,8 @@ class SGD(Optimizer):
 
     def updates(self) -> Iterator[tuple[Tensor, Tensor]]:
         for i, p, grad, group in _with_gradients(self):
-            moving = group["momentum"] > 0
-            formula = Formula(partial(_sgd_coefficients, group, moving), (group.rate(),))
+            moving = _is_moving(group)
+            formula = Formula(partial(_sgd_coefficients, group), (group.rate(),))
             data = host_data(formula, _working_type(p))
             if moving:
                 new_p, new_v = _momentum(p, grad, self.v[i], data)
@@ -84,15 +84,14 @@ class SGD(Optimizer):
                 yield p, _descend(p, grad, data)
 
 
-def _sgd_coefficients(group: Hyperparameters, moving: bool, lr: Any) -> tuple[Any, ...]:
-    return lr, group.stored("wd"), _momentum_of(group, moving), float(group.stored("nesterov"))
+def _sgd_coefficients(group: Hyperparameters, lr: Any) -> tuple[Any, ...]:
+    wd, momentum, nesterov = map(group.stored, ("wd", "momentum", "nesterov"))
+    return lr, wd, momentum, float(nesterov)
 
 
-def _momentum_of(group: Hyperparameters, moving: bool) -> float:
-    momentum: float = group.stored("momentum")
-    if momentum and not moving:
-        raise RuntimeError("this step was jitted with no momentum; jit it again to turn that on")
-    return momentum
+def _is_moving(group: Hyperparameters) -> bool:
+    """Whether there is a momentum. A jitted step is traced again if that changes."""
+    return assume(lambda: bool(group.stored("momentum") > 0))
 
 
 def _decayed(grad: Tensor, p: Tensor, wd: Tensor) -> Tensor:
@@ -148,8 +147,8 @@ class RMSprop(Optimizer):
 
     def updates(self) -> Iterator[tuple[Tensor, Tensor]]:
         for i, p, grad, group in _with_gradients(self):
-            centered, moving = bool(group["centered"]), group["momentum"] > 0
-            formula = Formula(partial(_rmsprop_coefficients, group, moving), (group.rate(),))
+            centered, moving = bool(group["centered"]), _is_moving(group)
+            formula = Formula(partial(_rmsprop_coefficients, group), (group.rate(),))
             data = host_data(formula, _working_type(p))
             m, v, velocity = self.m[i], self.v[i], self.velocity[i]
             new_p, new_m, new_v, step = _rmsprop(p, grad, m, v, velocity, data, centered, moving)
@@ -160,9 +159,9 @@ class RMSprop(Optimizer):
                 yield velocity, step
 
 
-def _rmsprop_coefficients(group: Hyperparameters, moving: bool, lr: Any) -> tuple[Any, ...]:
-    alpha, eps, wd = map(group.stored, ("alpha", "eps", "wd"))
-    return lr, alpha, 1 - alpha, eps, wd, _momentum_of(group, moving)
+def _rmsprop_coefficients(group: Hyperparameters, lr: Any) -> tuple[Any, ...]:
+    alpha, eps, wd, momentum = map(group.stored, ("alpha", "eps", "wd", "momentum"))
+    return lr, alpha, 1 - alpha, eps, wd, momentum
 
 
 @traced

@@ -5,19 +5,34 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import UopError
+from uop_tensor.foreign import array_of, is_pytorchs
 from uop_tensor.internal import adopt, commit, peek, random_state, set_random_state, tracing
-from uop_tensor.nn.walk import HostValue, walk
+from uop_tensor.nn.layers import Linear
+from uop_tensor.nn.walk import HostValue, holders, walk
+from uop_tensor.ops.habits import warn
 from uop_tensor.tensor import Tensor
 
 
 class CheckpointError(UopError, ValueError):
     """A file that is not a checkpoint, or a state dict that does not fit."""
+
+
+class Unmatched(NamedTuple):
+    """What a load left out: the names that got no value, and the values that had no place."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+# By id, the tensors that `load` has read from files that PyTorch wrote.
+FROM_PYTORCH: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 def json_to_bytes(value: object) -> NDArray[np.uint8]:
@@ -55,27 +70,33 @@ def state_dict(obj: object) -> dict[str, Tensor]:
     }
 
 
-def load_state_dict(obj: object, d: Mapping[str, Any], *, strict: bool = True) -> None:
+def load_state_dict(obj: object, d: Mapping[str, Any], *, strict: bool = True) -> Unmatched:
     """Give what is under `obj` the values in `d`, which are tensors or arrays.
 
     Floats are converted to the type that they replace. A tied tensor needs only one of its names.
     Raises `CheckpointError`, naming all that does not fit, and then has changed nothing. Without
-    `strict`, missing and extra names are let be.
+    `strict`, missing and extra names are let be, and returned.
     """
-    if not isinstance(d, Mapping):
-        raise TypeError(f"expected a dict, such as nn.load(path) gives; got a {type(d).__name__}")
+    check_is_dict(d)
     if tracing():
         raise RuntimeError("load a state dict outside the jitted function, between its calls")
     entries = _entries(obj)
-    given = {name: _as_array(d[name]) for name in entries if name in d}
+    given = {name: as_array(d[name]) for name in entries if name in d}
+    covered = {id(entries[name]) for name in given}
+    covered |= {id(x) for x in entries.values() if isinstance(x, HostValue) and x.optional}
+    unmatched = Unmatched(
+        [name for name, entry in entries.items() if id(entry) not in covered],
+        [name for name in d if name not in entries],
+    )
     problems = _misfits(entries, given)
     if strict:
-        covered = {id(entries[name]) for name in given}
-        covered |= {id(x) for x in entries.values() if isinstance(x, HostValue) and x.optional}
-        problems += [f"missing: {name}" for name in entries if id(entries[name]) not in covered]
-        problems += [f"extra: {name}" for name in d if name not in entries]
+        problems += [f"missing: {name}" for name in unmatched.missing_keys]
+        problems += [f"extra: {name}" for name in unmatched.unexpected_keys]
+    if any(problem.endswith("transposed?") for problem in problems) and _from_pytorch(obj, d):
+        problems.append("For PyTorch's weights, use nn.load_torch_state_dict")
     if problems:
         raise CheckpointError("\n  ".join(["the state dict does not fit:", *problems]))
+    _check_layout(obj, d)
     with ExitStack() as undo:
         updates = {}
         for name, array in given.items():
@@ -87,6 +108,43 @@ def load_state_dict(obj: object, d: Mapping[str, Any], *, strict: bool = True) -
                 _write(name, entry, array)
         commit(updates.values())
         undo.pop_all()
+    return unmatched
+
+
+def check_is_dict(d: object) -> None:
+    if not isinstance(d, Mapping):
+        raise TypeError(f"expected a dict, such as nn.load(path) gives; got a {type(d).__name__}")
+
+
+def linear_weights(obj: object) -> dict[str, Tensor]:
+    """By name, the weights that PyTorch keeps transposed.
+
+    A `Tied` weight is listed as its source is, and so is transposed only if that is.
+    """
+    layers = [layer for _, layer in holders(obj) if isinstance(layer, Linear)]
+    weights = {id(vars(layer)["weight"]) for layer in layers}
+    return {name: x for name, x in walk(obj) if isinstance(x, Tensor) and id(x) in weights}
+
+
+def _from_pytorch(obj: object, d: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Those of `linear_weights` whose values in `d` are as PyTorch made them."""
+
+    def untouched(value: Any) -> bool:
+        return id(value) in FROM_PYTORCH or (is_pytorchs(value) and value.is_contiguous())
+
+    names = {name for name in d if untouched(d[name])}
+    return {name: x for name, x in linear_weights(obj).items() if name in names} if names else {}
+
+
+def _check_layout(obj: object, d: Mapping[str, Any]) -> None:
+    """A square weight fits either way round. An oblong one that fits shows the layout is ours."""
+    weights = _from_pytorch(obj, d)
+    names = [name for name, x in weights.items() if x.numel() > 1]
+    if names and all(x.shape == x.shape[::-1] for x in weights.values()):
+        warn(
+            f"{', '.join(names)}: PyTorch keeps a Linear's weight transposed, and this loads it "
+            "as it is. Use nn.load_torch_state_dict; or pass arrays, if the layout is right"
+        )
 
 
 def _entries(obj: object) -> dict[str, Tensor | HostValue]:
@@ -97,8 +155,8 @@ def _entries(obj: object) -> dict[str, Tensor | HostValue]:
     return entries
 
 
-def _as_array(value: object) -> NDArray[Any]:
-    return peek(value) if isinstance(value, Tensor) else np.asarray(value)
+def as_array(value: object) -> NDArray[Any]:
+    return peek(value) if isinstance(value, Tensor) else array_of(value)
 
 
 def _misfits(entries: dict[str, Tensor | HostValue], given: dict[str, NDArray[Any]]) -> list[str]:

@@ -15,7 +15,7 @@ from __future__ import annotations
 import copy
 import math
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from typing import Any, Generic, TypeVar
 
 from uop_ir import DType
@@ -27,6 +27,8 @@ from uop_tensor.tensor import Tensor
 
 T = TypeVar("T", bound=Tensor | None)
 
+# The attribute by which a weight that a layer has given up refers, weakly, to the new one.
+SUCCESSOR = "_successor"
 _ADVICE = (
     "To change a parameter's value, use weight.assign(...). To share one, give a layer "
     "nn.Tied(parameter), which transposes it, or compute the weight in each forward pass"
@@ -69,8 +71,8 @@ class Weight(Generic[T]):
             return
         if _is_changed_without_history(new, old):
             _make_parameter(new)
-        vars(new).pop("successor", None)
-        vars(old)["successor"] = weakref.ref(new)
+        vars(new).pop(SUCCESSOR, None)
+        vars(old)[SUCCESSOR] = weakref.ref(new)
         del old  # so that `settle` sees whether anybody else holds it
         if not new.is_leaf:
             settle(new, f"{type(layer).__name__}.{self.name}")
@@ -98,19 +100,6 @@ def check_is_trained(tensor: Tensor, name: str, parameters: Container[int]) -> N
             f"{name} is not a parameter: it was computed from one that the model does not hold, "
             f"so it would not be trained. Call requires_grad_() on it. {_ADVICE}"
         )
-
-
-def check_none_is_replaced(parameters: Sequence[Tensor]) -> None:
-    """Warn if a layer has exchanged one of an optimizer's parameters for another."""
-    for old in parameters:
-        new = vars(old)["successor"]() if "successor" in vars(old) else None
-        if new is None or any(new is p for p in parameters) or isinstance(new, _Derived):
-            continue
-        if new._value.leaf is not None:
-            warn(
-                f"a layer's weight of shape {old.shape} was replaced after the optimizer was made, "
-                "which still trains the old one. Use weight.assign(...), or make a new optimizer"
-            )
 
 
 def _sources_of_weight(tensor: Tensor) -> list[Leaf]:

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import DType, Op, Scalar, UOp, dtypes, inline_calls, substitute, toposort
+from uop_tensor import foreign
 from uop_tensor.engine import handle, random
-from uop_tensor.engine.handle import state
+from uop_tensor.engine.handle import state, wrap
 from uop_tensor.engine.memory import Block, allocate
 from uop_tensor.engine.record import apply, interned, number, record
 from uop_tensor.engine.value import Shape, Value
@@ -35,7 +36,7 @@ _F32 = np.dtype(np.float32)
 
 def value_from(data: Any, dtype: DType | None = None) -> Value:
     """A copy of a number, nested sequences of them, or an array."""
-    array = np.asarray(data)
+    array = foreign.array_of(data)
     if dtype is not None or array.dtype is not _F32:
         dtype = _type_for(array, dtype, typed=hasattr(data, "dtype"))
     if array.size >= SMALLEST_BATCH:
@@ -130,8 +131,8 @@ def host_data(read: Callable[[], Any], dtype: DType = dtypes.f32) -> Tensor:
 
 def from_dlpack(source: Any) -> Tensor:
     """A copy of any array that speaks DLPack, in its own dtype."""
-    array = np.from_dlpack(source)
-    kept = dtypes.from_numpy(array.dtype) if array.dtype.kind == "f" else None
+    array = foreign.from_dlpack(source)
+    kept = dtypes.from_numpy(array.dtype) if array.dtype.kind in "fV" else None  # "V" is bf16
     return wrap(value_from(array, kept))
 
 
