@@ -246,6 +246,72 @@ def test_what_c_could_not_repeat_is_refused(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
+class CountsInAnAttribute(nn.Optimizer):
+    def __init__(self, params):
+        super().__init__(params)
+        self.t = 0
+
+    def updates(self):
+        self.t += 1
+        return [(p, p - p.grad / self.t) for p in self.params]
+
+
+class WaitsInAList:
+    """Its first two steps are alike, and the hundredth is not."""
+
+    def __init__(self, params):
+        self.params, self.t, self.seen = params, 0, []
+
+    def step(self):
+        self.seen.append(None)
+        for p in self.params:
+            p.assign(p - p.grad * (1 if len(self.seen) < 100 else 0.1))
+
+
+class SkipsItsFirstStep(nn.SGD):
+    def __init__(self, params):
+        super().__init__(params)
+        self.t = 0
+
+    def updates(self):
+        first, self.t = self.t == 0, 1
+        return [(p, p * 2) for p in self.params] if first else super().updates()
+
+
+@pytest.mark.parametrize("kind", [CountsInAnAttribute, WaitsInAList, SkipsItsFirstStep])
+def test_an_optimizer_with_python_state_is_refused(tmp_path, kind):
+    w = Tensor([1.0], requires_grad=True)
+    opt = kind([w])
+
+    def step(x):
+        w.grad = None
+        (w * x).sum().backward()
+        opt.step()
+
+    with pytest.raises(ExportError, match=r"changes .*(\.t|seen).*Keep it in a Tensor"):
+        export(step, normal(1), path=tmp_path)
+    assert opt.t == 0 and not list(tmp_path.iterdir())
+
+
+def test_new_layers_export_beside_python_state_that_makes_no_difference(tmp_path):
+    class Decoder:
+        def __init__(self):
+            self.up, self.norm = nn.ConvTranspose2d(2, 4, 2, 2), nn.GroupNorm(2, 4)
+            self.each, self.mix, self.back = nn.InstanceNorm2d(4), nn.Linear(4, 3), nn.Linear(3, 4)
+            self.back.weight = nn.Tied(self.mix.weight)
+            self.calls, self.scale = 0, None
+
+        def __call__(self, x):
+            self.calls += 1
+            self.scale = self.scale or x.shape[1] ** -0.5
+            return self.back(self.mix(self.each(self.norm(self.up(x)).relu()))) * self.scale
+
+    model, x = Decoder(), normal(1, 2, 2, 2)
+    with uop_ir.options(numerics="exact"):
+        export(model, x, path=tmp_path)
+        assert call(tmp_path, build(tmp_path), [[x]]) == raw(model(Tensor(x))) == raw(jit(model)(x))
+
+
 def test_the_manuals_example_builds(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/export.md").read_text("utf-8")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import numpy as np
 from uop_ir import Graph, Port
 from uop_tensor.engine.handle import state, value_of
 from uop_tensor.engine.jit.captures import Reach
+from uop_tensor.engine.jit.guards import MISSING
 from uop_tensor.engine.jit.trees import map_leaves
+from uop_tensor.engine.jit.watch import Watcher
 from uop_tensor.engine.run import array_of, graph_of
 from uop_tensor.engine.value import Value, Walk
 from uop_tensor.errors import ExportError
@@ -19,15 +22,47 @@ from uop_tensor.exporting.names import leaves, parameter_names, paths
 from uop_tensor.internal import adopt, peek
 from uop_tensor.tensor import Tensor
 
+Program = tuple[Graph, list[Port]]
 
-def program_of(function: Callable[..., Any], examples: Sequence[Any]) -> tuple[Graph, list[Port]]:
+
+def program_of(function: Callable[..., Any], examples: Sequence[Any]) -> Program:
     if state.symbolic:
         raise ExportError("export: call it outside the jitted function")
+    first, second = (Watcher((type(x).__name__, x) for x in examples) for _ in range(2))
+    program = _program(function, examples, first)
+    # Python state that changes on the first call alone, as a cache does, may make no difference.
+    if changed := first.changes():
+        again = _program(function, examples, second)
+        if second.changes() or not _are_alike(program, again):
+            _put_back(second, first)
+            raise ExportError(
+                f"export: the function reads and changes {', '.join(dict.fromkeys(changed))}, "
+                "which is Python state that C cannot follow. Keep it in a Tensor, and assign() it"
+            )
+    return program
+
+
+def _are_alike(one: Program, other: Program) -> bool:
+    def data(ports: list[Port]) -> list[bytes]:
+        return [port.data.tobytes() for port in ports if port.data is not None]
+
+    return one[0].roots == other[0].roots and data(one[1]) == data(other[1])
+
+
+def _put_back(*watchers: Watcher) -> None:
+    """Undo what the traces stored, so that a count of steps does not include them."""
+    for watcher in watchers:
+        for place in watcher.reads.places.values():
+            if place.first is not MISSING and place.now() is not place.first:
+                place.put(place.first)
+
+
+def _program(function: Callable[..., Any], examples: Sequence[Any], watcher: Watcher) -> Program:
     args = [map_leaves(x, _fresh) for x in examples]
     named = zip(parameter_names(function, len(args)), args, strict=True)
     inputs = [(n, x) for name, arg in named for n, x in leaves(arg, name) if isinstance(x, Tensor)]
     roots = [function, *args]
-    trace, results = _trace(function, args, [x for _, x in inputs])
+    trace, results = _trace(partial(watcher.run, function), args, [x for _, x in inputs])
     reach = Reach(roots)
     _check_repeatable(trace, reach)
 
@@ -99,7 +134,8 @@ def _check_repeatable(trace: StandaloneTrace, reach: Reach) -> None:
     if any(x in reach for x in trace.own.values()):
         raise ExportError(
             "export: the function stores a new tensor outside itself, which C cannot repeat. "
-            "Return the tensor, or assign() it to one that exists"
+            "Return the tensor, or assign() it to one that exists. If it is state that the first "
+            "call makes, such as an optimizer's, call the function once before exporting it"
         )
     for x in trace.outsiders:
         if x.grad_read and (x.tensor._grad is not None or x.stand_in._grad is not None):

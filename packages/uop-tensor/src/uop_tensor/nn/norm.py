@@ -191,8 +191,8 @@ class InstanceNorm(_ChannelNorm):
             raise ValueError(f"{type(self).__name__}: a channel of {x.shape} needs several values")
         if self.track_running_stats:
             with no_grad():
-                rows = wide.flatten(2)
-                self._track(rows.mean(2).mean(0), rows.var(2).mean(0), count, self.momentum or 0.0)
+                var, mean = wide.flatten(2).var_mean(2)
+                self._track(mean.mean(0), var.mean(0), count, self.momentum or 0.0)
         return _narrowed(self._by_groups(wide, self.num_features), x)
 
 

@@ -59,10 +59,9 @@ class Watcher:
                 self.reads.streams.append("the debugger")
 
     def changes(self) -> list[str]:
-        """The names of the Python state that the function changed, logs aside."""
+        """The names of the Python state that the function read, and will find changed."""
         guards, _ = self.reads.outcome()
-        counts = [x.name for x in self.reads.places.values() if x.role == "count"]
-        return [*(guard.name for guard in Guards(guards).broken()), *counts, *self.reads.streams]
+        return [*(guard.name for guard in Guards(guards).broken()), *self.reads.streams]
 
     def _enter(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Python calls this for each new frame, and then what this gives for each instruction."""
