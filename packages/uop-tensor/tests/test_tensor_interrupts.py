@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import signal
 import sys
 import threading
 
@@ -127,3 +128,25 @@ def test_an_interrupt_while_tracing_leaves_no_trace_open():
     with pytest.raises(KeyboardInterrupt):
         step(Tensor([1.0]))
     assert (w + 1).item() == 2 and sys.gettrace() is outer
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer's signal")
+def test_real_signals_never_split_a_step_from_its_counts():
+    """A signal can also arrive just after a call to C, where no function is entered."""
+    w = Tensor([0.0], requires_grad=True)
+    opt = nn.AdamW([w], lr=1.0, b1=0, b2=0, eps=0)  # so each step subtracts 1
+    schedule = nn.LambdaLR(opt, lambda count: 1.0)
+    step = jit(lambda: (opt.zero_grad(), w.sum().backward(), opt.step(), schedule.step()))
+    step(), step()
+    usual = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    timer = signal.setitimer(signal.ITIMER_REAL, 0)
+    try:
+        for k in range(3000):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 1e-6 + k * 1e-7)
+                while True:
+                    step()
+    finally:
+        signal.signal(signal.SIGALRM, usual)
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+    assert -w.item() == opt.t == schedule.last_epoch > 1

@@ -86,9 +86,15 @@ class Schedule(Stateful):
         for table, was_loaded in zip(self._tables, loaded, strict=True):
             table.loaded = was_loaded  # until the schedule learns how far the run had come
 
+    _due: int | None = None  # the count that `_advance` is on its way to
+
     def _advance(self) -> None:
-        self._move_bases()
-        self._go_to(self._count + 1)
+        """After Ctrl-C this is called again, and must then finish the same step."""
+        if self._due is None:
+            self._move_bases()
+            self._due = self._count + 1
+        self._go_to(self._due)
+        self._due = None
 
     def _go_to(self, count: int) -> None:
         rates = [self._rate(base, count) for base in self.base_lrs]

@@ -51,4 +51,5 @@ class Increment(NamedTuple):
 
     def __call__(self) -> None:
         totals = list(map(add, self.counts.read(), self.amounts))
-        setattr(self.counts.owner, self.counts.attribute, totals)
+        # A store, and not a call of `setattr`: after a call, Ctrl-C would have this count twice.
+        vars(self.counts.owner)[self.counts.attribute] = totals
