@@ -32,7 +32,7 @@ class _Entry(weakref.ref["UOp"]):
 
 _VERSIONS = frozenset((Op.BUFFER, Op.ALLOC, Op.AFTER))
 _ACCESSES = frozenset((Op.LOAD, Op.STORE, Op.PREFETCH))
-_SHRINK = Op.SHRINK
+_CONST, _SHRINK = Op.CONST, Op.SHRINK  # Python 3.11 is slow to find an enum's member
 _LIVING: dict[tuple[Any, ...], _Entry] = {}
 
 # By thread: who is told of each node that is rebuilt, and of its successor. See origins.py.
@@ -72,7 +72,7 @@ class UOp:
         dtype = dtype if op in STATES_DTYPE else None
         shape = shape if op in STATES_SHAPE else None
         identity = arg
-        if not src and op is Op.CONST and dtype is not None:
+        if not src and op is _CONST and dtype is not None:
             arg = dtype.convert(arg)
             identity = arg.hex() if isinstance(arg, float) else arg  # 0.0 is not -0.0
         key = (op, src, identity, dtype, shape)
@@ -81,7 +81,7 @@ class UOp:
         node = object.__new__(cls)
         node.op, node.src, node.arg = op, src, arg
         node.dtype, node.shape = infer(op, src, arg, dtype, shape)
-        node.is_memory = src[0].is_memory if op is Op.SHRINK else op in _VERSIONS
+        node.is_memory = src[0].is_memory if op is _SHRINK else op in _VERSIONS
         node.bounds = interval_of(node)
         entry = _Entry(node, _forget)
         entry.key = key

@@ -189,7 +189,8 @@ class Rules:
         """What the first rule that changes `node` makes of it."""
         ops = (node.op, *[x.op for x in node.src[:4]])
         if (rules := self._by_ops.get(ops)) is None:
-            rules = self._by_ops[ops] = [r for r in self._rules if _may_match(r.pattern, ops)]
+            rooted = [r for r in self._rules if r.pattern.ops is None or node.op in r.pattern.ops]
+            rules = self._by_ops[ops] = [r for r in rooted if _may_match(r.pattern, ops)]
         for rule in rules:
             result, action = rule.apply(node, context), rule.action
             if result is None or result is node:

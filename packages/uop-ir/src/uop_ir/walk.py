@@ -22,12 +22,13 @@ def toposort(roots: Iterable[UOp], edges: Edges = operands) -> list[UOp]:
     order: list[UOp] = []
     seen: set[UOp] = set()
     path: list[tuple[UOp, Iterator[UOp]]] = []  # each node that is open, and its later siblings
-    pending = iter(roots)
+    pending, is_usual = iter(roots), edges is operands
     while True:
         for node in pending:
             if node not in seen:
                 seen.add(node)
-                if below := edges(node):
+                # Calling `operands` for every node would take a quarter of the walk.
+                if below := node.src if is_usual and node.op is not _CALL else edges(node):
                     path.append((node, pending))
                     pending = iter(below)
                     break
@@ -55,7 +56,7 @@ def transform(
         if node not in new:
             src = node.src
             src = (src[0], *map(find, src[1:])) if node.op is _CALL else tuple(map(find, src))
-            rebuilt = node.with_src(src)
+            rebuilt = node if src == node.src else node.with_src(src)
             new[node] = change(rebuilt) or rebuilt
     return [new[root] for root in roots]
 

@@ -60,7 +60,7 @@ class _PlanField:
 
     def __get__(self, compiled: Compiled | None, owner: type) -> Plan:
         if compiled is None:
-            raise AttributeError("plan")  # which tells `dataclass` that the field has no default
+            raise AttributeError("only an instance has a plan")
         plan: Plan | PlanOnDemand = vars(compiled)["plan"]
         if isinstance(plan, PlanOnDemand):
             plan = vars(compiled)["plan"] = plan.make()
@@ -75,7 +75,7 @@ class Compiled:
     """
 
     graph: Graph
-    plan: _PlanField = _PlanField()
+    plan: _PlanField
     source: str
     program: Program
     context: Context
@@ -138,3 +138,7 @@ class Compiled:
             positions = range(len(self.graph.roots))
             code = next((k for k in positions if assert_hazard(k) == hazard), code)
         return FaultError(hazard.message, code, hazard.kind)
+
+
+# Inside the class, `dataclass` would take this for the default of the field.
+setattr(Compiled, "plan", _PlanField())  # noqa: B010

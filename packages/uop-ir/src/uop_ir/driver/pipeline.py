@@ -133,7 +133,7 @@ def _plan(graph: Graph, context: Context, checks: bool = True) -> tuple[Plan, tu
     plan = call_stage("kernelizer", graph, context)
     verify_plan(plan, graph, ops=context.target.ops, who=describe("kernelizer"))
     unknown = LOWERABLE_OPS - context.target.ops
-    if unknown & _ops_in([s for kernel in plan.kernels for s in kernel.body]):
+    if unknown and unknown & _ops_in([s for kernel in plan.kernels for s in kernel.body]):
         plan = lower_plan(plan, unknown, context)
     return plan, graph.hazards
 

@@ -1,6 +1,7 @@
 /* Single instructions that clang finds in the general definitions, and GCC does not.
    library.py closes each condition, with the general definition as its last branch.
-   With 512 bits, -1 selects every lane and 4 is the current rounding mode. */
+   With 512 bits, -1 selects every lane and 4 is the current rounding mode.
+   The most used are macros, which GCC expands sooner than it inlines a function. */
 
 #if !defined(__clang__) && defined(__FMA__)
 UOP_INLINE f32x4 fma_f32x4(f32x4 a, f32x4 b, f32x4 c) { return __builtin_ia32_vfmaddps(a, b, c); }
@@ -21,9 +22,7 @@ UOP_INLINE f32x4 sqrt_f32x4(f32x4 x) { return __builtin_ia32_sqrtps(x); }
 UOP_INLINE f32x4 sqrt_f32x4(f32x4 x) { return __builtin_aarch64_sqrtv4sf(x); }
 
 #if !defined(__clang__) && defined(__FMA__)
-UOP_INLINE f32x8 fma_f32x8(f32x8 a, f32x8 b, f32x8 c) {
-  return __builtin_ia32_vfmaddps256(a, b, c);
-}
+#define fma_f32x8(...) __builtin_ia32_vfmaddps256(__VA_ARGS__)
 
 #if !defined(__clang__) && defined(__AVX__)
 UOP_INLINE f32x8 greater_f32x8(f32x8 a, f32x8 b) { return __builtin_ia32_maxps256(a, b); }
@@ -35,9 +34,7 @@ UOP_INLINE f32x8 lesser_f32x8(f32x8 a, f32x8 b) { return __builtin_ia32_minps256
 UOP_INLINE f32x8 sqrt_f32x8(f32x8 x) { return __builtin_ia32_sqrtps256(x); }
 
 #if !defined(__clang__) && defined(__AVX512F__)
-UOP_INLINE f32x16 fma_f32x16(f32x16 a, f32x16 b, f32x16 c) {
-  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
-}
+#define fma_f32x16(...) __builtin_ia32_vfmaddps512_mask(__VA_ARGS__, -1, 4)
 
 #if !defined(__clang__) && defined(__AVX512F__)
 UOP_INLINE f32x16 greater_f32x16(f32x16 a, f32x16 b) {

@@ -42,8 +42,10 @@ GCC_FLAGS = (
 GCC_FEW_PASSES = (
     *("-Og", "-fmove-loop-invariants", "-fif-conversion", "-fexpensive-optimizations"),
     *("-fcaller-saves", "-fpeephole2", "-falign-loops"),
+    *("-w", "-ftrack-macro-expansion=0"),  # nobody reads its warnings
 )
 LIBRARIES = ("-pthread", "-lm")
+NO_LIBRARIES = ("-nostdlib", "-fno-use-linker-plugin")
 
 MOST_JOBS = 8
 POLL_SECONDS = 0.002
@@ -97,7 +99,10 @@ class Jobs:
 
     def wait(self) -> None:
         while self._running:
-            time.sleep(POLL_SECONDS)
+            if self._queue:  # any of them may be the first to free a core
+                time.sleep(POLL_SECONDS)
+            else:
+                next(iter(self._running)).wait()
             self.advance()
 
     def close(self) -> None:
@@ -173,7 +178,7 @@ def _describe(command: list[str], path: str | None, *files: str) -> Compiler:
         flags += ("-march=native",) + ("-mprefer-vector-width=512",) * (cpu.vector_unit()[0] == 64)
     # Reading the C library takes the linker two thirds of its time. A user's flags may need it.
     is_plain = is_gcc and sys.platform == "linux" and len(command) == 1
-    options = (flags, GCC_FEW_PASSES * is_gcc, ("-nostdlib",) if is_plain else LIBRARIES)
+    options = (flags, GCC_FEW_PASSES * is_gcc, NO_LIBRARIES if is_plain else LIBRARIES)
     return Compiler(tuple(command), *options, repr((command, options, stamps, cpu.description())))
 
 
