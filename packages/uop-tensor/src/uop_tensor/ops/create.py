@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from uop_ir import DType, Op, Scalar, UOp, dtypes, inline_calls, substitute, toposort
 from uop_tensor import foreign
 from uop_tensor.engine import handle, random
-from uop_tensor.engine.handle import state, wrap
+from uop_tensor.engine.handle import state
 from uop_tensor.engine.memory import Block, allocate
 from uop_tensor.engine.record import apply, interned, number, record
 from uop_tensor.engine.value import Shape, Value
