@@ -45,7 +45,7 @@ def made(tmp_path, monkeypatch):
     monkeypatch.setattr(plan_key, "IMPORTED_AT", time.time())  # whatever was edited before this
     plan_key._digest_of_our_source.cache_clear()
     graphs, plan = [], pipeline._plan
-    monkeypatch.setattr(pipeline, "_plan", lambda g, *a: graphs.append(g) or plan(g, *a))
+    monkeypatch.setattr(pipeline, "_plan", lambda g, *a, **k: graphs.append(g) or plan(g, *a, **k))
     return graphs
 
 

@@ -86,7 +86,10 @@ def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
 
 def _plan_and_render(graph: Graph, context: Context, tell: Callable[[str], None]) -> Rendered:
     tell("cutting the graph into kernels")
-    plan, hazards = _plan(graph, context)
+    # Searching for races takes a tenth of a compile, so our own loops are left to the tests.
+    theirs = any(is_foreign(kind, settings()) for kind in ("kernelizer", "scheduler"))
+    races = theirs or not _ops_in(graph.roots).isdisjoint((Op.RANGE, Op.KERNEL))
+    plan, hazards = _plan(graph, context, races=races)
     if settings().debug >= 3:
         print(format_plan(plan), end="", file=sys.stderr)
     tell(f"writing {len(plan.kernels)} kernels")
@@ -101,7 +104,7 @@ def _plan_again(graph: Graph, context: Context) -> Plan:
     """The plan that our own stages once made, whichever stages are in use by now."""
     ours: dict[str, Any] = dict.fromkeys(KINDS, "default")
     with options(**ours, debug=0), record_rewrites(private=True):
-        return _plan(graph, context)[0]
+        return _plan(graph, context, races=False)[0]
 
 
 def make_plan(
@@ -128,10 +131,12 @@ def _context(numerics: Numerics, portable: bool = False, target: Target | None =
     return replace(context, target=target or _target(context))
 
 
-def _plan(graph: Graph, context: Context, checks: bool = True) -> tuple[Plan, tuple[Hazard, ...]]:
+def _plan(
+    graph: Graph, context: Context, checks: bool = True, races: bool = True
+) -> tuple[Plan, tuple[Hazard, ...]]:
     graph = prepare(graph, context, declared_ops(stage("kernelizer")), checks)
     plan = call_stage("kernelizer", graph, context)
-    verify_plan(plan, graph, ops=context.target.ops, who=describe("kernelizer"))
+    verify_plan(plan, graph, ops=context.target.ops, who=describe("kernelizer"), races=races)
     unknown = LOWERABLE_OPS - context.target.ops
     if unknown and unknown & _ops_in([s for kernel in plan.kernels for s in kernel.body]):
         plan = lower_plan(plan, unknown, context)

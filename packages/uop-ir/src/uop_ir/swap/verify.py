@@ -61,13 +61,18 @@ def verify_leaves(results: Sequence[UOp], sources: Sequence[UOp], who: str) -> N
 
 
 def verify_plan(
-    plan: Plan, graph: Graph | None = None, *, ops: Collection[Op] = (), who: str = "the plan"
+    plan: Plan,
+    graph: Graph | None = None,
+    *,
+    ops: Collection[Op] = (),
+    who: str = "the plan",
+    races: bool = True,
 ) -> None:
     """Raise `StageError` unless `plan` keeps the promises of a `Plan` that can be seen cheaply.
 
     Given the `graph` that it was made from, it must have that graph's buffers, write only those
     that the graph writes, and use only its fault codes. Kernels may hold `ops` besides the core
-    and the elementwise ops.
+    and the elementwise ops. Without `races`, the slow search of thread loops is left out.
     """
     place = ""
     try:
@@ -85,6 +90,8 @@ def verify_plan(
             _verify_signature(kernel, plan)
             if (key := (kernel.params, kernel.body)) not in accesses:
                 accesses[key] = _verify_body(kernel, allowed, codes)
+                if races:
+                    _verify_no_race(kernel)
             read, written = accesses[key]
             filled.update(kernel.args[k] for k in written)
             for k in written:
@@ -235,6 +242,9 @@ def _verify_scopes(kernel: Kernel, nodes: list[UOp], regular: bool) -> None:
     for statement in kernel.body:
         for stray in opened.get(statement, ()):
             raise _BreachError("a range is used only inside its loop", stray)
+
+
+def _verify_no_race(kernel: Kernel) -> None:
     for end in kernel.body:
         if end.op is Op.END and end.src[-1].arg.kind in _THREADED and (race := find_race(end)):
             raise _BreachError(*race)

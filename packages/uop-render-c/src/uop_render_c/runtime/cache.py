@@ -43,7 +43,8 @@ def build_ahead(parts: Iterable[Part], source: Callable[[], str]) -> None:
 
     This only fills the cache, so a failure is left for `library` to meet again and to report.
     """
-    cache = DiskCache.current()
+    if not (cache := DiskCache.current()).limit:
+        return
     with contextlib.suppress(*_FAILURES), cache.workspace() as folder, _jobs(folder) as jobs:
         build = Build(jobs, cache)
         for part in parts:
@@ -59,7 +60,7 @@ def building_meanwhile(source: str) -> Iterator[None]:
     cache, build = DiskCache.current(), None
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(*_FAILURES):
-            if cache.read(name := _name(source)) is None:
+            if cache.limit and cache.read(name := _name(source)) is None:
                 jobs = stack.enter_context(_jobs(stack.enter_context(cache.workspace())))
                 build = _started(source, jobs, cache)
         yield
