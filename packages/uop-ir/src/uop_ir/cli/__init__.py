@@ -24,7 +24,7 @@ __all__ = ["main"]
 _INTERRUPTED = 130  # the shell's status for Ctrl-C
 _OURS = {
     **{v: f"uop_ir.cli.{v}" for v in ("run", "simplify", "render", "kernelize", "bench", "stages")},
-    **{v: f"uop_ir.course.verbs.{v}" for v in ("explain", "lab", "check", "grade")},
+    **{v: f"uop_ir.course.verbs.{v}" for v in ("explain", "lab", "check", "ladder", "grade")},
 }
 _HELP = """\
 usage: uop [--version] COMMAND [ARGUMENTS]
