@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 import uop_ir
+import uop_kernelize
 from uop_ir.cli import main
 from uop_ir.course.grader.levels import choose_levels
 from uop_ir.course.lab import FUNCTIONS
@@ -24,6 +25,11 @@ ROOT = Path(__file__).resolve().parent.parent
 SOLUTIONS = ROOT / "examples" / "labs"
 PAGE = (ROOT / "docs" / "labs.md").read_text("utf-8")
 CASES = ROOT.parent / "shared" / "uir" / "cases"
+# With this, every timed run takes one tick, so no verdict depends on the machine.
+STEADY_CLOCK = """
+import itertools, uop_ir.course.grader.speed
+uop_ir.course.grader.speed.clock = itertools.count().__next__
+"""
 TELLTALE = """
 def {0}(*given, solved={0}):
     open("called", "w").close()
@@ -77,7 +83,7 @@ def test_a_new_student_does_the_lab(kind, student):
     assert f'lab/{name}.py", line' in first
     assert "Traceback" not in first
 
-    shutil.copyfile(SOLUTIONS / f"{name}.py", f"lab/{name}.py")
+    Path(f"lab/{name}.py").write_text((SOLUTIONS / f"{name}.py").read_text() + STEADY_CLOCK)
     report = json.loads(run(uop, "check", kind, name, "--random", "10", "--json"))
     assert [level["ok"] for level in report["levels"]] == [True] * len(choose_levels(kind))
 
@@ -105,7 +111,9 @@ def test_a_labs_own_tests_follow_its_steps(student):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", FUNCTIONS)
 def test_our_own_stage_passes(kind, capsys):
-    assert main(["check", kind, "--random", "2"]) == 0, capsys.readouterr().out
+    Path("steady.py").write_text(STEADY_CLOCK + "from uop_kernelize import schedule")
+    spec = ["steady:schedule"] if kind == "scheduler" else []
+    assert main(["check", kind, *spec, "--random", "2"]) == 0, capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -154,8 +162,9 @@ def test_a_solution_is_short_and_uses_only_public_names(kind):
     assert len(source.splitlines()) <= 230
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("uop"):
-            assert node.module == "uop_ir"
-            assert {alias.name for alias in node.names} <= set(uop_ir.__all__)
+            package = uop_kernelize if kind == "scheduler" else uop_ir
+            assert node.module == package.__name__
+            assert {alias.name for alias in node.names} <= set(package.__all__)
         elif isinstance(node, ast.Import):
             assert not any(alias.name.startswith("uop") for alias in node.names)
         elif isinstance(node, ast.Attribute):

@@ -3,7 +3,7 @@
 uop check autodiff my_autodiff:gradients
 """
 
-from uop_ir import Op, UOp, dtypes, toposort
+from uop_ir import Op, dtypes, toposort
 
 LN2 = 0.6931472
 
@@ -104,6 +104,6 @@ SHARES = {
     Op.PERMUTE: permute_share,
     Op.PAD: pad_share,
     Op.SHRINK: shrink_share,
-    Op.STACK: lambda g, u, k: UOp(Op.INDEX, (g, UOp.const(k, dtypes.i32))),
+    Op.STACK: lambda g, u, k: g.index(k),
     Op.INDEX: index_share,
 }

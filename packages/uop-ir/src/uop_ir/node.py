@@ -209,6 +209,13 @@ class UOp:
     def reduce(self, op: Op, pop: int = 1) -> UOp:
         return UOp(Op.REDUCE, (self,), Reduce(op, pop))
 
+    def index(self, *indices: UOp | int) -> UOp:
+        return UOp(Op.INDEX, (self, *map(_offset, indices)))
+
+    @staticmethod
+    def stack(values: Sequence[UOp]) -> UOp:
+        return UOp(Op.STACK, tuple(values))
+
     # ---- Memory and loops
 
     def at(self, offset: UOp | int) -> UOp:
@@ -228,6 +235,10 @@ class UOp:
 
     def store(self, value: UOp | Scalar) -> UOp:
         return UOp(Op.STORE, (self, self.like(value)))
+
+    def check(self, code: int) -> UOp:
+        """The statement that reports the fault `code` unless this condition is true."""
+        return UOp(Op.CHECK, (self,), code)
 
     def after(self, effect: UOp) -> UOp:
         return UOp(Op.AFTER, (self, effect))

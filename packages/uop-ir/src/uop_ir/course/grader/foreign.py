@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import uop_ir
@@ -70,7 +71,11 @@ class Compiler:
             try:
                 for name, group in groups.items():
                     result = LevelResult(name, None, len(group))
-                    for case, failure in zip(group, pool.map(self._judge, group), strict=True):
+                    # A timed case runs alone, after the others.
+                    timed = [x for x in group if "speed" in Header.of(_text(x)).fields]
+                    others = [x for x in group if x not in timed]
+                    verdicts = chain(pool.map(self._judge, others), map(self._judge, timed))
+                    for case, failure in zip(others + timed, verdicts, strict=True):
                         ours = case.is_relative_to(scratch)
                         label = f"{name}/{case.name}" if ours else str(case)
                         if failure is None:

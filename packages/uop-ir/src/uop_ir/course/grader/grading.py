@@ -47,7 +47,7 @@ class Grader:
 
     def grade(self, levels: Sequence[tuple[int | None, Level]]) -> Iterator[LevelResult]:
         """A result for each numbered level. One that fails does not stop those after it."""
-        if self.kind in _COMPILED:
+        if self.kind in (*_COMPILED, "scheduler"):
             with our_stages():
                 for kind in {"kernelizer", *_COMPILED} - {self.kind}:
                     uop_ir.stage(kind)  # a package that is missing is no fault of the student's
@@ -116,7 +116,7 @@ class Grader:
         batches: list[list[Case]] = []
         filling: dict[tuple[str, ...], list[Case]] = {}
         for case in cases:
-            if self.kind not in _COMPILED or case.source or _faults(case):
+            if self.kind not in _COMPILED or case.source or "large" in case.asks or _faults(case):
                 batches.append([case])
             elif 0 < len(filling.get(case.asks, ())) < _BATCH:
                 filling[case.asks].append(case)
@@ -131,10 +131,11 @@ class Grader:
 
         listing = case.listing
         is_small = len(listing) <= _SHORT and len(write(listing)) < 400
-        if not (is_small and failure.kind in (*_PAST_A_LIMIT, "unfinished")):
+        is_large = "large" in case.asks  # its size is the point, and each attempt would be slow
+        if not is_large and not (is_small and failure.kind in (*_PAST_A_LIMIT, "unfinished")):
             listing, failure = shrink(listing, failure, judge)
         standard = with_buffers(listing)
-        if failure.kind not in _PAST_A_LIMIT and len(standard) <= _SHORT:
+        if not is_large and failure.kind not in _PAST_A_LIMIT and len(standard) <= _SHORT:
             again = judge(standard)
             if again and again.kind == failure.kind:
                 listing, failure = standard, again

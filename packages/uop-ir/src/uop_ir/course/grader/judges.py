@@ -14,112 +14,36 @@ on trial is ours, so no lab depends on another. A case may ask for more than the
     segments         the program is also run one kernel at a time
     threads          and again, while another Python thread runs it between those kernels
     portable         renderer: the source is portable C
+    large            float buffers with no `data=` hold noise, and plans are compiled to be run
+    speed=X step=S   scheduler: at least X times as fast as ours cut down to step S (speed.py)
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import uop_ir
-from uop_ir import Context, FaultError, Graph, Op, Plan, UOp, interpret, options, toposort
+from uop_ir import Context, FaultError, Op, Plan, UOp, options, toposort
+from uop_ir.course.grader import speed
 from uop_ir.course.grader.compare import Failure, compare
-from uop_ir.course.grader.listing import is_result, read
-from uop_ir.driver.pipeline import arrays_as_buffers, prepare, render_plan
+from uop_ir.course.grader.listing import read
+from uop_ir.course.grader.trial import Arrays, Trial, can_compile, our_stages
+from uop_ir.driver.pipeline import render_plan
 from uop_ir.expander import SUGAR_NAMES
 from uop_ir.ops import AxisKind
 from uop_ir.simplifier import size
 from uop_ir.swap.boundary import PAGE_VALUE_OPS, call_stage, describe
-from uop_ir.swap.config import KINDS
 from uop_ir.swap.verify import broke
 
-Arrays = list[NDArray[Any]]
+__all__ = ["Trial", "judge", "our_stages"]
 
 _MARGIN, _UNTOUCHED = 256, 0xA5  # bytes on each side of a buffer, and what they must still hold
-
-
-@contextmanager
-def our_stages() -> Iterator[None]:
-    """Shut out whatever the environment chooses."""
-    ours: dict[str, Any] = dict.fromkeys(KINDS, "default")
-    with options(**ours, numerics="exact", opt=1, threads=2, debug=0):
-        yield
-
-
-class Trial:
-    """A program and its inputs. `expected` is what the interpreter leaves, or None for a fault."""
-
-    def __init__(self, text: str, asks: Sequence[str] = ()) -> None:
-        self.text, self.asks = text, dict(ask.partition("=")[::2] for ask in asks)
-        self.module = module = uop_ir.parse(text)
-        self.results = {
-            name: x
-            for name, x in module.names.items()
-            if is_result(name) and not x.is_memory and x.dtype.kind != "void"
-        }
-        self.graph, self._data = self._graph(module, list(self.results.values()))
-        self.expected: Arrays | None = self.inputs()
-        try:
-            interpret(self.graph, self.expected)
-        except FaultError:
-            self.expected = None
-
-    @staticmethod
-    def _graph(module: uop_ir.Module, results: Sequence[UOp]) -> tuple[Graph, Arrays]:
-        graph, arrays = arrays_as_buffers(module.graph(results=results))
-        # A result that is never written must not pass for zeros.
-        unwritten = [np.full(x.size, 77).astype(x.dtype.numpy) for x in results]
-        return graph, [*module.arrays(), *unwritten, *arrays]
-
-    def inputs(self) -> Arrays:
-        return [array.copy() for array in self._data]
-
-    def compare(self, arrays: Arrays, when: str = "") -> None:
-        """The results first, and then the buffers, which an input's may follow."""
-        names = {x: f"%{name}" for name, x in self.module.names.items()}
-        labels = [(f"the buffer {names[b]}", b.shape) for b in self.module.buffers]
-        labels += [(f"%{name}", x.shape) for name, x in self.results.items()]
-        for k, (want, got) in enumerate(zip(self.expected or (), arrays, strict=False)):
-            name, shape = labels[k] if k < len(labels) else ("an input", want.shape)
-            compare(name, want.reshape(shape), got, when)
-
-    def compare_values(self, module: uop_ir.Module, results: Sequence[UOp]) -> None:
-        graph, arrays = self._graph(module, results)
-        arrays = [array.copy() for array in arrays]
-        self.interpret(graph, arrays)
-        self.compare(arrays[: len(module.buffers) + len(results)])
-
-    def interpret(self, graph: Graph, arrays: Arrays) -> None:
-        try:
-            interpret(graph, arrays)
-        except FaultError as fault:
-            if self.expected is not None:
-                message = "the nodes that it built fault (`where` evaluates both of its arms)"
-                raise Failure("wrong", message, "no fault", str(fault)) from None
-
-    def compare_code(self, code: object, context: Context) -> None:
-        """`code` must be that of the lowest check that fails, or -1."""
-        want, meaning = -1, "no check fails"
-        if self.expected is None:
-            with our_stages():
-                try:
-                    interpret(prepare(self.graph, context, frozenset()), self.inputs())
-                except FaultError as fault:
-                    want, meaning = fault.code or 0, str(fault)
-        if not isinstance(code, int | np.integer) or code != want:
-            raise Failure("wrong", "the fault code is wrong", f"{want} ({meaning})", repr(code))
-
-    def limit(self, ask: str, found: int, what: str, detail: str) -> None:
-        if ask in self.asks and found > int(self.asks[ask]):
-            message = f"the values are right, but {what}"
-            raise Failure("limit", message, f"at most {self.asks[ask]}", str(found), detail)
 
 
 def judge(kind: str, spec: str, trial: Trial) -> None:
@@ -196,6 +120,12 @@ def _unchanged(roots: Sequence[UOp], context: Context) -> Sequence[UOp]:
 
 def _kernelizer(trial: Trial) -> None:
     """It meets the program as written, and as our simplifier leaves it."""
+    if "large" in trial.asks:  # the interpreter would take hours over such a plan
+        if can_compile():
+            _renderer(trial)
+        else:
+            uop_ir.make_plan(trial.graph)
+        return
     judged = None
     for simplifier in (_unchanged, "default"):
         with options(simplifier=simplifier):
@@ -340,11 +270,36 @@ def _runtime(trial: Trial) -> None:
     earlier.compare(arrays, " in a program that was loaded before this one")
 
 
+# ---- From nest to schedule
+
+
+def _scheduler(trial: Trial) -> None:
+    theirs = uop_ir.stage("scheduler")
+
+    @functools.wraps(theirs, updated=())
+    def answering(work: Any, context: Context) -> Any:
+        if (schedule := theirs(work, context)) is None and work.columns:
+            message = f"it returns None for a product ({work}), which leaves it to ours"
+            raise Failure("unfinished", message)
+        return schedule
+
+    with options(scheduler=answering):
+        plan, context, program = speed.load(trial.graph, _has_checks(trial))
+    lines = [line for kernel in plan.kernels for line in kernel.note.schedules]
+    try:
+        _run(trial, plan, context, program)
+        if "speed" in trial.asks:
+            speed.judge(plan, context, trial)
+    except Failure as failure:
+        raise replace(failure, detail="\n".join(["its schedules:", *lines])) from None
+
+
 _JUDGES: dict[str, Callable[[Trial], None]] = {
     "autodiff": _autodiff,
     "expander": _expander,
     "simplifier": _simplifier,
     "kernelizer": _kernelizer,
+    "scheduler": _scheduler,
     "renderer": _renderer,
     "runtime": _runtime,
 }

@@ -14,17 +14,67 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from uop_ir import AxisKind, Context, Op, Plan
+import uop_ir
+from uop_ir import AxisKind, Context, Graph, Op, Plan, Program, UopError, options, toposort
+from uop_ir.course.grader.compare import Failure
+from uop_ir.course.grader.trial import Trial
+from uop_ir.driver.pipeline import render_plan
+from uop_ir.swap.boundary import call_stage
 from uop_ir.work import count_flops
 
 STEPS = ("textbook", "reorder", "vectorise", "tile", "block", "thread")
 CORES = 4  # the lab's schedules are made for this many, on any machine
 
+# A schedule passes as soon as it is fast enough after a set of rounds, and fails after the last.
+ROUNDS, SETS = 3, 4
+# One that reaches less than this part of what is asked is not just unlucky, and is not run again.
+HOPELESS = 0.4
+
 clock = time.process_time
 
 Scheduler = Callable[[Any, Context], Any]
+
+
+def judge(plan: Plan, context: Context, trial: Trial) -> None:
+    """Raise `Failure` unless `plan` is as fast as the trial asks."""
+    step, least = trial.asks.get("step", STEPS[-1]), float(trial.asks["speed"])
+    if step not in STEPS:
+        raise UopError(f"the case asks for step={step}; the steps are {', '.join(STEPS)}")
+    # A C compiler may vectorise a loop by itself, so time alone cannot show this step.
+    loops = (u for k in plan.kernels for u in toposort(k.body) if u.op is Op.RANGE)
+    has_vectors = any(loop.arg.kind is AxisKind.VECTOR for loop in loops)
+    if step == "vectorise" and context.target.vector_bytes and not has_vectors:
+        raise Failure("limit", "the values are right, but no loop is a vector loop")
+    with options(scheduler="default"):
+        ours = uop_ir.stage("scheduler")
+    with options(scheduler=cut_down(ours, step)):
+        plans = [plan, load(trial.graph, checks=False)[0]]
+
+    alone, arrays = replace(context, threads=1), trial.inputs()
+    programs = [call_stage("runtime", p, render_plan(p, alone), alone) for p in plans]
+    shares = [busiest_share(p) if step == "thread" else 1.0 for p in plans]
+    best = [math.inf, math.inf]
+    for _ in range(SETS):
+        times = best_times([partial(program.run, arrays) for program in programs], ROUNDS)
+        best = [min(x, t * share) for x, t, share in zip(best, times, shares, strict=True)]
+        if (ratio := best[1] / best[0]) >= least:
+            return
+        if ratio < HOPELESS * least:
+            break
+    wanted = f"at least {least:g} of the reference's speed"
+    found = f"{ratio:.2f} ({best[0] * 1e3:.1f} ms against {best[1] * 1e3:.1f} ms)"
+    raise Failure("limit", "the values are right, but it is too slow", wanted, found)
+
+
+def load(graph: Graph, checks: bool) -> tuple[Plan, Context, Program]:
+    """A graph compiled for this machine, as if that had `CORES` cores."""
+    _, context, _ = uop_ir.make_plan(Graph((), ()))
+    target = replace(context.target, cores=CORES)
+    plan, context, _ = uop_ir.make_plan(graph, checks=checks, target=target)
+    return plan, context, call_stage("runtime", plan, render_plan(plan, context), context)
 
 
 def cut_down(scheduler: Scheduler, step: str) -> Scheduler:

@@ -21,6 +21,7 @@ FUNCTIONS = {
     "expander": "expand",
     "simplifier": "simplify",
     "kernelizer": "kernelize",
+    "scheduler": "schedule",
     "renderer": "render",
     "runtime": "load",
 }
@@ -43,6 +44,7 @@ def scaffold(kind: str, folder: Path, name: str) -> None:
         "variable": f"UOP_{kind.upper()}",
         "function": FUNCTIONS[kind],
         "brief": brief_of(kind),
+        "nodes": "" if kind == "scheduler" else _template("nodes.md"),  # it builds none
         "steps": "\n\n".join(steps),
         "levels": "".join(f'    "{level.name}",\n' for _, level in levels),
         **workflow_fields(kind, f"{name}:{FUNCTIONS[kind]}", levels),
@@ -56,10 +58,13 @@ def scaffold(kind: str, folder: Path, name: str) -> None:
         ".github/workflows/classroom.yml": "classroom.yml",
     }
     for file, source in files.items():
-        template = Path(__file__).parent / "templates" / f"{source}.in"
-        text = Template(template.read_text(encoding="utf-8")).substitute(fields)
+        text = Template(_template(source)).substitute(fields)
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         (folder / file).write_text(text, encoding="utf-8")
+
+
+def _template(name: str) -> str:
+    return (Path(__file__).parent / "templates" / f"{name}.in").read_text(encoding="utf-8")
 
 
 def _wrapped(text: str) -> str:

@@ -1,4 +1,4 @@
-"""The steps of the six labs. Each module has `BRIEF`, the contract in short, and `LEVELS`.
+"""The steps of the seven labs. Each module has `BRIEF`, the contract in short, and `LEVELS`.
 
 The task sheet and the grader are both made from these, so they cannot drift apart.
 """

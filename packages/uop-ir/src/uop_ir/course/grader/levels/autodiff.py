@@ -7,6 +7,7 @@ import math
 
 from uop_ir.course.grader import randoms
 from uop_ir.course.grader.cases import Case, Data, Level, case, each, f32, floats, pairs
+from uop_ir.course.grader.levels.large import large
 from uop_ir.course.grader.listing import bracket
 from uop_ir.fuzz.values import marker
 
@@ -191,7 +192,7 @@ LEVELS = [
     Level(
         "movement",
         "`permute` permutes `g` by the inverse order. `pad` hands on the window of `g` that held "
-        "its operand, and `shrink` pads `g` back. `stack` hands `index g j` to operand j, and "
+        "its operand, and `shrink` pads `g` back. `stack` hands `g.index(j)` to operand j, and "
         "`index` pads `g` with zeros. Every offset is a CONST.",
         [
             *(
@@ -263,6 +264,8 @@ LEVELS = [
                 + "; gradient d1200 x",
                 x=floats(),
             ),
+            large("gradient (reduce (matmul x y) op=add pop=2) y", x=(67, 259), y=(259, 131)),
+            large("gradient (reduce (mul x x) op=max pop=2) x", x=(1024, 1031)),
         ],
         randoms.gradient(_EVERYTHING, wanted=3),
         60,

@@ -21,6 +21,7 @@ from uop_ir.course.grader.cases import (
     pairs,
     sweep,
 )
+from uop_ir.course.grader.levels.large import large, product
 from uop_ir.fuzz import Feature
 
 BRIEF = """\
@@ -69,6 +70,8 @@ LEVELS = [
                 "The nodes that you build decide the gradient: `max` splits it at a tie.",
                 x=f32(-1, 0, 2),
             ),
+            product(131, 259, 67),
+            large("relu (sub x y)", x=(1024, 1031), y=(1024, 1031)),
         ],
         randoms.composition("neg sub fdiv relu"),
         10,

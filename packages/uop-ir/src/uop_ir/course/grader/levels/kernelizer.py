@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from uop_ir.course.grader import randoms
 from uop_ir.course.grader.cases import Level, case, each, floats
-from uop_ir.course.grader.levels import programs, traps
+from uop_ir.course.grader.levels import large, programs, traps
 from uop_ir.fuzz import Feature
 
 BRIEF = """\
@@ -13,7 +13,8 @@ fail the checks, as the graph does. `plan.buffers` starts with a `Storage` for e
 `graph.buffers`, used or not. A kernel's param k is `UOp.buffer(k, ...)`, bound to
 `plan.buffers[args[k]]`. Its body holds `memory.at(offset).store(value)`, `range.end(statements)`
 and CHECKs, and a load reads what memory holds when its statement runs. No access may be out of
-range, even in the arm of a `where` that is not chosen."""
+range, even in the arm of a `where` that is not chosen. A loop's counter, `UOp.range(n, id)`, is
+i64, so cast an i32 offset (`.cast(dtypes.i64)`) before you add it to one."""
 
 _ELEMENTWISE = [*randoms.ELEMENTWISE, *randoms.INTEGERS]
 _MOVED = [*randoms.ELEMENTWISE, *randoms.MOVEMENT * 2, *randoms.STACKING]
@@ -35,6 +36,7 @@ LEVELS = [
             case("expand 2.5 shape=[3]"),
             *programs.ARGUMENTS,
             *(c for c in (*traps.FLOATS, *traps.INTEGERS, *traps.CASTS) if "[]" not in c.name),
+            large.large("add x (mul x x)", x=(2**20 + 7,)),
         ],
         randoms.expression(_ELEMENTWISE, (5,)),
         15,
@@ -44,7 +46,7 @@ LEVELS = [
         "RESHAPE, PERMUTE, EXPAND, SHRINK and INDEX move no data: each turns the index of its "
         "result into an index of its operand. Offsets may be computed. STACK chooses among its "
         "operands by the first index.",
-        programs.MOVEMENT,
+        [*programs.MOVEMENT, *large.MAPS],
         randoms.expression(_MOVED),
         20,
     ),
@@ -60,7 +62,7 @@ LEVELS = [
         "REDUCE folds its first `arg.pop` axes with `arg.op`, left to right in row-major order, "
         "as if from the first element. Give it a kernel and a temporary of its own, with an inner "
         "loop that accumulates.",
-        programs.REDUCTIONS,
+        [*programs.REDUCTIONS, *large.SUMS],
         randoms.expression([*_MOVED, *randoms.PADDING, *randoms.REDUCTIONS * 2]),
         20,
     ),
@@ -75,7 +77,8 @@ LEVELS = [
     ),
     Level(
         "effects",
-        "A CHECK becomes a kernel that checks each element, with the same code. A KERNEL node "
+        "A CHECK becomes a kernel that checks each element, by "
+        "`condition.check(code)` with the same code. A KERNEL node "
         "holds a finished kernel in `arg`: bind its param k to operand k, which is memory, or a "
         "value that you must first store. Its args must differ from each other. Math arrives as "
         "hundreds of core ops that share operands: remember each (node, index) that you have "
@@ -104,6 +107,7 @@ LEVELS = [
                 x=floats(4, 6),
             ),
             case("matmul x y", "", "max_temporary=128", x=floats(8, 8), y=floats(8, 8, seed=1)),
+            *large.PRODUCTS,
         ],
     ),
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from uop_ir.course.grader import randoms
 from uop_ir.course.grader.cases import Level, case, each, floats, ints
-from uop_ir.course.grader.levels import programs, traps
+from uop_ir.course.grader.levels import large, programs, traps
 from uop_ir.fuzz import Feature
 
 BRIEF = """\
@@ -15,9 +15,11 @@ BRIEF = """\
 It runs `plan.kernels[start:stop]`, given a pointer for each of `plan.buffers`, and returns the
 lowest code of a failed check, or -1. Ignore `host`, and run every kind of loop as a plain one. In a
 kernel, the BUFFER with `arg` k is `buffers[kernel.args[k]]`. Every value is a scalar, and must be
-right to the bit. `UOP_DEBUG=3` prints the plan that you are given, and `UOP_DEBUG=4` your C."""
+right to the bit. A loop's counter is i64, or i32 in a hand-written loop: its `dtype` says which.
+`UOP_DEBUG=3` prints the plan that you are given, and `UOP_DEBUG=4` your C."""
 
 _ELEMENTWISE = [*randoms.ELEMENTWISE, *randoms.INTEGERS]
+_LARGE = [large.MAPS[0], *large.PRODUCTS[:2]]
 _ALL = Feature.LANGUAGE | Feature.EXTENSIONS
 
 LEVELS = [
@@ -70,7 +72,7 @@ LEVELS = [
         "An ALLOC is scratch for one kernel. A LOAD reads when its statement runs, so a variable "
         "that depends on one serves that statement alone. One RANGE may serve several loops, and a "
         "count may be computed.",
-        [*programs.KERNELS, *programs.PADDING, *programs.REDUCTIONS, *programs.MEMORY],
+        [*programs.KERNELS, *programs.PADDING, *programs.REDUCTIONS, *programs.MEMORY, *_LARGE],
         randoms.whole(Feature.LANGUAGE & ~Feature.MATH, 6),
         15,
     ),

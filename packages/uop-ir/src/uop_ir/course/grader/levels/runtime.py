@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from uop_ir.course.grader import randoms
 from uop_ir.course.grader.cases import Level, each, floats
-from uop_ir.course.grader.levels import programs, traps
+from uop_ir.course.grader.levels import large, programs, traps
 from uop_ir.fuzz import Feature
 
 BRIEF = """\
@@ -24,6 +24,7 @@ _STAGED = each(
     "A temporary must keep its contents from the kernel that writes it to the last that reads it.",
     x=floats(3, 3),
 )
+_TWICE = "mul (stage (add x x)) x"
 
 LEVELS = [
     Level(
@@ -44,7 +45,7 @@ LEVELS = [
         "temporaries",
         "A `Storage` whose slot is None is yours to allocate. If it is `zeroed`, it starts every "
         "run as zeros.",
-        [*_STAGED, *programs.MEMORY],
+        [*_STAGED, *programs.MEMORY, large.large(_TWICE, x=(1024, 1031)), large.PRODUCTS[0]],
         randoms.whole(Feature.LANGUAGE & ~Feature.MATH, 6),
         15,
     ),

@@ -15,7 +15,7 @@ from uop_ir.course.grader.cases import (
     floats,
     pairs,
 )
-from uop_ir.course.grader.levels import traps
+from uop_ir.course.grader.levels import large, traps
 from uop_ir.course.grader.listing import bracket
 from uop_ir.fuzz import Feature
 
@@ -196,7 +196,9 @@ LEVELS = [
                 + "; mul d1200 1.0",
                 asks="max_ops=1",
                 x=floats(),
-            )
+            ),
+            large.MAPS[0],
+            large.product(131, 259, 67),
         ],
         randoms.whole(Feature.LANGUAGE | Feature.EXTENSIONS, 12),
         60,
