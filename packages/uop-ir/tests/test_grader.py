@@ -168,6 +168,8 @@ def test_a_mistake_in_the_command(words, said, capsys):
 def test_a_scaffold_has_its_entry_point_and_every_step(kind):
     assert main(["lab", "new", kind, "a/lab", "--name", "mine"]) == 0
     project = tomllib.loads(Path("a/lab/pyproject.toml").read_text())["project"]
+    if kind == "scheduler":
+        pytest.importorskip("uop_kernelize", reason="its skeleton imports the records")
     names = {}
     exec(Path("a/lab/mine.py").read_text(), names)
     assert callable(names[project["entry-points"][f"uop.{kind}"]["mine"].removeprefix("mine:")])

@@ -10,7 +10,8 @@ from uop_ir.ops import Op
 
 def check_versions(nest: Nest) -> dict[UOp, UOp]:
     """Check every store and `after`. Returns each storage's last version outside all loops."""
-    storage, last = nest.storage, {}
+    storage = nest.storage
+    last: dict[UOp, UOp] = {}
     followed: set[tuple[UOp, UOp]] = set()  # a storage, and an effect that an `after` of it names
     for version in storage:
         if version.op is Op.AFTER:
