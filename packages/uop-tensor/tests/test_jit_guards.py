@@ -161,6 +161,11 @@ CHANGES = [
     ("m = Box(a=times(2))", "return sum(nn.parameters(m), x)", "m.b = times(3)"),
     ("m = Box(a=times(2), b=None)", "return sum(nn.parameters(m), x)", "m.b = times(3)"),
     ("m = Box(a=times(2), b=[])", "return sum(nn.parameters(m), x)", "m.b.append(times(3))"),
+    (
+        "opt = nn.SGD(nn.parameters(times(2)), wd=0.5)",
+        "return x * sum(group['wd'] for group in opt.param_groups)",
+        "opt.wd = 0.25",
+    ),
     ("s = nn.LinearLR(nn.SGD(nn.parameters(times(2))))", "return x * s.last_epoch", "s.step()"),
 ]
 

@@ -1,5 +1,6 @@
 """What layers and optimizers use of the engine. It is not public, and may change."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ __all__ = [
     "adopt",
     "after_step",
     "assume",
+    "can_trace_again",
     "commit",
     "defer",
     "host_data",
@@ -35,6 +37,11 @@ def tracing() -> bool:
 def assume(read: Callable[[], Any]) -> Any:
     """`read()`, a plain value. A jitted step that asked is traced again when that changes."""
     return read() if state.trace is None else state.trace.assume(read)
+
+
+def can_trace_again() -> bool:
+    """Whether what is assumed will be checked. It is not in a step that is being exported."""
+    return state.trace is None or state.trace.assume is not operator.call
 
 
 def trace_locals() -> dict[Any, Any]:

@@ -18,7 +18,16 @@ import numpy as np
 
 from uop_ir import DType, dtypes
 from uop_tensor.errors import JitError
-from uop_tensor.internal import adopt, after_step, assume, host_data, trace_locals, traced, tracing
+from uop_tensor.internal import (
+    adopt,
+    after_step,
+    assume,
+    can_trace_again,
+    host_data,
+    trace_locals,
+    traced,
+    tracing,
+)
 from uop_tensor.nn.optimizer import Hyperparameter, Hyperparameters, Optimizer, Params
 from uop_tensor.nn.variables import Formula, Increment, Variable
 from uop_tensor.tensor import Tensor
@@ -244,15 +253,21 @@ class AdamW(Optimizer):
     def updates(self) -> Iterator[tuple[Tensor, Tensor]]:
         ahead = self._traced_steps() if tracing() else None
         made: dict[Any, Tensor] = {}
+        # Equal counts share their coefficients. If they part, a jitted step is traced again; an
+        # exported one cannot be, so there each count stands alone.
+        alike = assume(self._alike) if can_trace_again() else range(len(self.params))
         for i, p, grad, group in _with_gradients(self):
             dtype = _working_type(p)
-            # Counts that are equal now may part before a jitted step runs again.
-            key = (id(group), self.steps[i], dtype) if ahead is None else i
+            key = id(group), alike[i], ahead[i] if ahead else 0, dtype
             if key not in made:
                 rule = partial(_adam_coefficients, group, self._decoupled, ahead[i] if ahead else 0)
                 made[key] = host_data(Formula(rule, (group.rate(), self._counts()), row=i), dtype)
             m, v = self.m[i], self.v[i]
             yield from zip((p, m, v), _adam(p, grad, m, v, made[key], self._decoupled), strict=True)
+
+    def _alike(self) -> tuple[int, ...]:
+        """For each parameter, the first one that has taken as many steps."""
+        return tuple(map(self.steps.index, self.steps))
 
     def _traced_steps(self) -> Counter[int]:
         """The steps in the function now being traced. They are counted only once it has run."""

@@ -83,7 +83,7 @@ def same(a: Any, b: Any) -> bool:
     if kind is not type(b):
         return False
     if kind is tuple:
-        return len(a) == len(b) and all(map(same, a, b))
+        return len(a) == len(b) and (all(map(is_, a, b)) or all(map(same, a, b)))
     if issubclass(kind, float | complex | np.number):
         return repr(a) == repr(b)
     return (kind in PLAIN or kind is MethodType or issubclass(kind, np.dtype)) and bool(a == b)
