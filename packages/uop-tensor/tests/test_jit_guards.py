@@ -91,6 +91,8 @@ CHANGES = [
         "c.k = 3",
     ),
     ("c = Box(k=2)", "match c:\n  case Box(k=k): return x * k", "c.k = 3"),
+    ("c = Box(k=2)", "return x * int('{0.k}'.format(c))", "c.k = 3"),
+    ("a, b = (types.SimpleNamespace(k=2) for _ in 'ab')", "return x * (a == b)", "b.k = 3"),
     ("E = enum.Enum('E', 'A B'); e = E.A", "return x * e.value", "e = E.B"),
     ("w = Tensor([[1.0]]); w.k = 2", "return x * w.k", "w.k = 3"),
     # Classes.
@@ -161,6 +163,7 @@ CHANGES = [
     ("m = Box(a=times(2))", "return sum(nn.parameters(m), x)", "m.b = times(3)"),
     ("m = Box(a=times(2), b=None)", "return sum(nn.parameters(m), x)", "m.b = times(3)"),
     ("m = Box(a=times(2), b=[])", "return sum(nn.parameters(m), x)", "m.b.append(times(3))"),
+    ("o = nn.SGD(nn.parameters(times(2)))", "return x * dict(o.param_groups[0])['lr']", "o.lr = 3"),
     (
         "opt = nn.SGD(nn.parameters(times(2)), wd=0.5)",
         "return x * sum(group['wd'] for group in opt.param_groups)",

@@ -200,7 +200,7 @@ class Reads:
             inside = self._all_attributes(thing)
         if base := base_of(thing):
             if base not in (tuple, frozenset):
-                self.facts[id(thing), "contents"] = self._unchanged(thing)
+                self.whole(thing)
             return inside + self._first_contents(thing)
         if is_array(kind):
             with contextlib.suppress(TypeError, ValueError, RuntimeError):  # it does not convert
@@ -220,6 +220,9 @@ class Reads:
         elif kind not in (type, FunctionType, MethodType, ModuleType, SimpleNamespace):
             inside += gc.get_referents(thing)  # a partial, a property, a view of a dict, ...
         return inside
+
+    def whole(self, container: Any) -> None:
+        self.facts[id(container), "contents"] = self._unchanged(container)
 
     def _first_contents(self, container: Any) -> list[Any]:
         """This is also called before each change, since the whole may be read afterwards."""

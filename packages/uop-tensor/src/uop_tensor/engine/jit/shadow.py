@@ -16,12 +16,13 @@ import contextlib
 import importlib
 import inspect
 import operator
+import re
 import sys
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
-from types import FrameType, FunctionType, MethodType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,6 +115,9 @@ class Shadow:
         if function and all(map(is_plain, operands)):
             with contextlib.suppress(TypeError, ValueError, ArithmeticError, LookupError):
                 return function(*operands)
+        for x in operands:
+            if type(x) is SimpleNamespace:  # it compares and prints its attributes in C
+                self.use(self.attribute_of(x, "__dict__"))
         return self.use(*operands)
 
     def build_tuple(self, frame: FrameType, count: int) -> None:
@@ -189,6 +193,8 @@ class Shadow:
             return reads.fact(owner, name, partial(getattr, owner, name))
         if name in _LAYOUT and name != "size" and issubclass(kind, Handle):
             return getattr(owner, name)  # a tensor's never changes
+        if kind is str and name == "format" and re.search(r"{\w*\.", owner):  # as in "{0.rate}"
+            reads.reflect()
         if id(owner) in reads.files and name.startswith("read"):
             reads.streams.append(reads.name_of(owner))
         if name == "__dict__" and (table := own_attributes(owner)) is not None:
@@ -322,6 +328,8 @@ class Shadow:
             self.reads.streams.append(self.reads.name_of(first))
         if callee is importlib.import_module and type(first) is str:
             return sys.modules.get(first, UNKNOWN)
+        if callee is dict:
+            self.read_table(first)
         if callee is len:
             return self.measure(first, len)
         if callee is str:
@@ -350,7 +358,13 @@ class Shadow:
         if name == "get" and args and issubclass(type(owner), dict):
             self.use(*args[1:])
             return self.item_of(owner, args[0], "get", "read")
+        self.read_table(owner)
         return self.use(owner, *args)
+
+    def read_table(self, table: Any) -> None:
+        """C reads all of a dict. Using it would not guard an optimizer's, whose rates are data."""
+        if issubclass(type(table), dict) and self.reads.is_outside(table):
+            self.reads.whole(table)
 
 
 def _is_watched(function: Any) -> bool:
