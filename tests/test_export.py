@@ -64,8 +64,8 @@ class WarmAdam(nn.AdamW):
     """It reads the count of steps, and a setting."""
 
     def updates(self):
-        for old, new in super().updates():
-            yield old, old + (new - old) * (self.t + 1) / (self.t + 2) * self.b1
+        (old, new), *rest = super().updates()
+        return [(old, old + (new - old) * (self.t + 1) / (self.t + 2) * self.b1), *rest]
 
 
 class Plain:

@@ -121,6 +121,8 @@ def test_a_scaled_draw_becomes_the_parameter_unless_the_draw_is_kept():
     loss = model.w.square().sum()
     loss.backward(nn.parameters(model))
     assert model.w.grad.tolist() == [1, 1] and list(nn.state_dict(model)) == ["w"]
+    printed = {"w": (Tensor.ones(2, requires_grad=True) * 0.5).realize()}
+    assert len(nn.parameters(printed)) == 1
     draw = Tensor.ones(2, requires_grad=True)
     with pytest.warns(UserWarning, match="w is not a parameter"):
         nn.parameters({"w": draw * 0.5})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import uop_ir
-from uop_ir import UOp
+from uop_ir import Graph, UOp
 from uop_tensor import Tensor, dtypes, jit, nn
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -35,6 +35,13 @@ def test_a_bool_stored_as_255_counts_as_one(route, opt):
     with uop_ir.options(opt=opt):
         x = ROUTES[route](MASK)
         assert x.sum().item() == 99 and x.numpy().tobytes() == bytes([1] * 99)
+
+
+@pytest.mark.parametrize("mask", [MASK.copy(), np.frombuffer(MASK.tobytes(), bool)])
+def test_a_compiled_graph_counts_255_as_one_too(mask):
+    given, total = UOp.param(0, dtypes.bool, (99,)), np.zeros((), np.int64)
+    uop_ir.compile(Graph.of([given], [Tensor(given).sum().uop])).run([mask, total])
+    assert total == 99
 
 
 def test_a_bool_stored_as_255_is_saved_as_one(tmp_path):

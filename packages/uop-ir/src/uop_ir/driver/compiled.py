@@ -7,10 +7,13 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
+from uop_ir.dtype import dtypes
 from uop_ir.errors import FaultError
 from uop_ir.graph import Graph
 from uop_ir.ops import Hazard
@@ -26,6 +29,15 @@ OBSERVERS: list[Callable[[Compiled, Sequence[NDArray[Any]]], None]] = []
 
 def assert_hazard(position: int) -> Hazard:
     return Hazard("assert", f"assert failed: root {position} of the graph")
+
+
+def _zeros_and_ones(array: NDArray[Any]) -> NDArray[Any]:
+    """Kernels count on a bool being stored as 0 or 1, and other libraries store True as 255."""
+    is_bool = isinstance(array, np.ndarray) and array.dtype == bool  # if not, the runtime says so
+    if is_bool and array.view(np.uint8).max(initial=0) > 1:
+        array = array if array.flags.writeable else array.copy()
+        np.not_equal(array.view(np.uint8), 0, out=array)
+    return array
 
 
 class KernelTime(NamedTuple):
@@ -128,7 +140,15 @@ class Compiled:
     def _all(self, buffers: Sequence[NDArray[Any]]) -> Sequence[NDArray[Any]]:
         if len(buffers) != len(self.graph.buffers):
             raise ValueError(f"expected {len(self.graph.buffers)} buffers, found {len(buffers)}")
+        if self._bool_slots:
+            buffers = [
+                _zeros_and_ones(x) if k in self._bool_slots else x for k, x in enumerate(buffers)
+            ]
         return [*buffers, *self.constants] if self.constants else buffers
+
+    @cached_property
+    def _bool_slots(self) -> set[int]:
+        return {k for k, buffer in enumerate(self.graph.buffers) if buffer.dtype is dtypes.bool}
 
     def _fault(self, code: int) -> FaultError:
         if code not in range(len(self.hazards)):

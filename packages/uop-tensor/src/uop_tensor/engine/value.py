@@ -145,7 +145,8 @@ class Value:
         for leaf in self.reaches:
             readers = leaf.readers = leaf.readers or set()
             readers.add(weakref.ref(self, readers.discard))
-        if not self.reaches:
+        # A scaled parameter, whose original nobody holds, may yet take its place: see `nn.weights`.
+        if not self.reaches and not any(x.leaf and not x.leaf.retired for x in self.src):
             self.forget_history()
 
     def forget_history(self) -> None:

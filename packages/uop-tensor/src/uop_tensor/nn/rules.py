@@ -100,7 +100,7 @@ def _sgd_coefficients(group: Hyperparameters, lr: Any) -> tuple[Any, ...]:
 
 def _is_moving(group: Hyperparameters) -> bool:
     """Whether there is a momentum. A jitted step is traced again if that changes."""
-    return assume(lambda: bool(group.stored("momentum") > 0))
+    return bool(assume(lambda: group.stored("momentum") > 0))
 
 
 def _decayed(grad: Tensor, p: Tensor, wd: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ it, and an `Increment` moves it on. Both can be called, which is all that `host_
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from operator import add
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ class Variable(NamedTuple):
     read: Callable[[], Any]
 
 
-class Formula(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Formula:
     """`function` of the variables: a number, or a tuple of them. It must work on tensors too.
 
     With `row`, each variable that is a list stands for that one of its elements.
@@ -43,7 +45,8 @@ class Formula(NamedTuple):
         return self.function(*values)
 
 
-class Increment(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Increment:
     """Add `amounts` to a list of counts, element by element."""
 
     counts: Variable

@@ -55,12 +55,12 @@ class Weight(Generic[T]):
 
     def __get__(self, layer: object, owner: type) -> T:
         if layer is None:
-            return self
+            return self  # type: ignore[return-value]
         if self.name not in layer.__dict__:
             raise AttributeError(f"{owner.__name__} has no {self.name} yet")
-        held: Any = layer.__dict__[self.name]
-        weight: T = held.view(held.source) if isinstance(held, Tied) else held
-        return weight
+        held = layer.__dict__[self.name]
+        weight: Any = held.view(held.source) if isinstance(held, Tied) else held
+        return weight  # type: ignore[no-any-return]
 
     def __set__(self, layer: object, new: T | Tied) -> None:
         old = layer.__dict__.get(self.name)
