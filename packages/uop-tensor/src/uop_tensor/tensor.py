@@ -7,10 +7,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from uop_ir import DType, UOp, configure, dtypes
+from uop_ir import DType, UOp, dtypes
 from uop_tensor import printing, protocols
+from uop_tensor.class_settings import ClassSettings
 from uop_tensor.engine import random
 from uop_tensor.engine.backward import backward
 from uop_tensor.engine.handle import (
@@ -52,52 +51,7 @@ from uop_tensor.ops.writes import augmented
 from uop_tensor.protocols import operator
 
 
-class _ClassSettings(type):
-    """`Tensor.training` and its like are set on the class, so their properties live here."""
-
-    _opt: Any = None
-    _fuse_reduce: Any = None
-
-    @property
-    def opt(cls) -> Any:
-        """The scheduler, as `options(scheduler=)` takes it, or None for the usual one."""
-        return _ClassSettings._opt
-
-    @opt.setter
-    def opt(cls, scheduler: Any) -> None:
-        configure(scheduler=scheduler)
-        _ClassSettings._opt = scheduler
-
-    @property
-    def fuse_reduce(cls) -> Any:
-        """Whether a reduction may be fused into its reader: a bool, a function of both, or None."""
-        return _ClassSettings._fuse_reduce
-
-    @fuse_reduce.setter
-    def fuse_reduce(cls, allowed: Any) -> None:
-        configure(fuse_reduce=allowed)
-        _ClassSettings._fuse_reduce = allowed
-
-    @property
-    def training(cls) -> bool:
-        """Whether dropout and batch norm train, on this thread."""
-        return state.training
-
-    @training.setter
-    def training(cls, training: bool) -> None:
-        state.training = bool(training)
-
-    @property
-    def rng(cls) -> np.random.Generator:
-        """The generator behind `randn`, `uniform` and their like."""
-        return random.host()
-
-    @rng.setter
-    def rng(cls, generator: np.random.Generator) -> None:
-        random.set_host(generator)
-
-
-class Tensor(Handle, metaclass=_ClassSettings):
+class Tensor(Handle, metaclass=ClassSettings):
     """An array that is computed, by compiled code, when it is read.
 
     `data` is copied: a number, nested lists, an array, another tensor, or a `UOp`. Floats become

@@ -183,7 +183,11 @@ def window(x: Tensor, starts: dict[int, int], shape: Shape) -> Tensor:
 
     The starts are operands, so a window that moves with each step needs no new plan.
     """
-    return view(x, lambda t: apply(_window, (t, *offset_operands(starts)), tuple(starts), shape))
+    return apply(_window, (x, *offset_operands(starts)), tuple(starts), shape)
+
+
+def _window_view(x: Tensor, starts: dict[int, int], shape: Shape) -> Tensor:
+    return view(x, lambda whole: window(whole, starts, shape))
 
 
 def offset_operands(starts: dict[int, int]) -> list[Tensor]:
@@ -203,7 +207,7 @@ def shrink(x: Tensor, bounds: Sequence[tuple[int, int] | None]) -> Tensor:
     if len(bounds) != x.ndim or not fits:
         raise ValueError(f"shrink: {tuple(bounds)} is not a window inside {x.shape}")
     starts = {k: lo for k, (lo, hi) in enumerate(spans) if hi - lo != x.shape[k]}
-    return window(x, starts, tuple(hi - lo for lo, hi in spans))
+    return _window_view(x, starts, tuple(hi - lo for lo, hi in spans))
 
 
 def cat(ts: Iterable[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
@@ -261,7 +265,7 @@ def split(x: Tensor, sizes: Size, axis: int = 0, *, dim: int | None = None) -> t
     if sum(lengths) != n or min(lengths, default=0) < 0:
         raise ValueError(f"split: the sizes {sizes} do not add up to {n}")
     parts = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
-    return tuple(window(x, {k: start}, replaced(x.shape, k, length)) for start, length in parts)
+    return tuple(_window_view(x, {k: at}, replaced(x.shape, k, size)) for at, size in parts)
 
 
 def chunk(x: Tensor, chunks: int, axis: int = 0, *, dim: int | None = None) -> tuple[Tensor, ...]:

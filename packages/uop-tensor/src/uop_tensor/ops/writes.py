@@ -29,9 +29,7 @@ if TYPE_CHECKING:
 _DROPPED = ("POP_TOP", "PRINT_EXPR", "INTRINSIC_PRINT")
 _HANDED_ON = ("RETURN_VALUE", "LIST_APPEND")
 
-_ADVICE = (
-    "Write to the tensor itself, as in x[i, j] = y, x.assign(y) or x.assign(x.update_slice(…))"
-)
+_ADVICE = "Write to the tensor itself: x[i, j] = y, x.assign(y) or x.assign(x.update_slice(y, i))"
 
 
 def assign(self: Tensor, x: Any) -> Tensor:
@@ -46,9 +44,7 @@ def assign(self: Tensor, x: Any) -> Tensor:
         if then in _DROPPED:
             _write(*_behind(self), ..., new)
         elif then in _HANDED_ON and views.trace_back(self):
-            warn(
-                f"assign changes only this temporary view, and not the tensor behind it. {_ADVICE}"
-            )
+            warn(f"assign changes only this temporary view, not the tensor behind it. {_ADVICE}")
     if new.requires_grad and not state.no_grad and _is_activation(self):
         _keep_history(self, new)
     else:
@@ -80,18 +76,13 @@ def augmented(method: Binary) -> Binary:
     """`x += y` makes a new tensor. But `p -= lr * p.grad` means the parameter, so that assigns."""
 
     def _in_place(x: Tensor, other: Operand) -> Tensor:
+        result = method(x, other)
         if value_of(x).leaf is None:
-            frame = sys._getframe(1)
-            for name in caller.stored(caller.ahead(frame)[1:2])[:1]:
-                if not caller.is_read_again(frame, name, skip=1):
-                    warn(
-                        f"this gives `{name}` a new tensor, which is never read, and leaves the "
-                        f"old one as it was. To change that one, write {name}.assign(…)"
-                    )
-            return method(x, other)
+            _check_result_is_read(sys._getframe(1))
+            return result
         if not state.no_grad:
             raise GradientError("update a parameter with assign, or in place under no_grad")
-        realize.assign(x, method(x, other))
+        realize.assign(x, result)
         return x
 
     return _in_place
@@ -126,6 +117,16 @@ def _is_temporary(x: Tensor, references: int, frame: FrameType, how: views.How) 
     return False
 
 
+def _check_result_is_read(frame: FrameType) -> None:
+    """In `for e in averages: e *= 0.9`, the new tensor goes to `e`, and no further."""
+    names = caller.stored(caller.ahead(frame)[1:2])
+    if names and not caller.is_read_again(frame, names[0], skip=1):
+        warn(
+            f"this gives `{names[0]}` a new tensor, which is never read, and leaves the old one "
+            f"as it was. To change that one, use {names[0]}.assign"
+        )
+
+
 def _behind(x: Tensor) -> tuple[Tensor, list[views.Move]]:
     if (found := views.trace_back(x)) is None:
         raise TypeError(f"this writes to a temporary copy, so it would change nothing. {_ADVICE}")
@@ -138,9 +139,10 @@ def _behind(x: Tensor) -> tuple[Tensor, list[views.Move]]:
 def _write(x: Tensor, moves: Sequence[views.Move], index: Any, value: Any) -> None:
     """Set `index` of the view that `moves` make of `x`."""
     new = patched(x, [move for move in moves if move is not views.without_history], index, value)
-    if not (state.no_grad or views.without_history in moves or value_of(x).leaf):
-        (_keep_history if new.requires_grad else realize.assign)(x, new)
-    elif _is_activation(x):  # as in PyTorch, the gradient passes as if nothing had been written
+    unseen = state.no_grad or views.without_history in moves or value_of(x).leaf is not None
+    if new.requires_grad and not unseen:
+        _keep_history(x, new)
+    elif unseen and _is_activation(x):  # as in PyTorch, the gradient passes as it did before
         _keep_history(x, with_backward(views.without_history(new), [x], lambda g, _: [g]))
     else:
         realize.assign(x, new)
@@ -161,8 +163,6 @@ def _is_activation(x: Tensor) -> bool:
         return False
     if value.op is None and value.block is None:  # a placeholder: the history lies outside `jit`
         if value is x._value:
-            warn(
-                "after the call, an argument changed under jit has no history. Return a new tensor"
-            )
+            warn("an argument changed under jit has no history afterwards. Return a new tensor")
         return value is x._value
     return has_live_history(value)
