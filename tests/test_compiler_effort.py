@@ -14,8 +14,8 @@ pytestmark = pytest.mark.skipif(not cpu.vector_unit()[0], reason="needs vectors"
 
 PROGRAMS = {
     "product": lambda x: x @ x.T,
-    "softmax": lambda x: x.softmax(),
-    "norm": lambda x: x.layer_norm().gelu(),
+    "softmax": lambda x: x[:16].softmax(),
+    "norm": lambda x: x[:16].layer_norm().gelu(),
     "convolution": lambda x: x.reshape(2, 4, 32, 48).conv2d(x[:32, :9].reshape(8, 4, 3, 3)).relu(),
 }
 VALUES = np.random.default_rng(0).standard_normal((96, 128), np.float32)
@@ -44,9 +44,10 @@ def test_few_passes_give_the_bits_of_all(name):
     assert a.tobytes() == b.tobytes()
 
 
-def test_scalar_loops_and_calls_of_math_get_all_the_passes():
+def test_scalar_loops_and_much_math_get_all_the_passes():
     assert not all(scheduled(compiled(lambda x: x.argsort()).source))
     assert not any(scheduled(compiled(Tensor.exp, "exact").source))
+    assert not any(scheduled(compiled(lambda x: (x[:, None] + x).exp()).source))
 
 
 def test_the_inner_loop_of_a_product_multiplies_no_index():

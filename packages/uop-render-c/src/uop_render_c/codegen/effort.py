@@ -16,11 +16,18 @@ from uop_render_c.codegen.templates import Name, paragraphs
 FEW_STATEMENTS = 512
 SMALL_SHARE = 1 / 16
 
+# Only the passes keep a polynomial's constants in registers, which makes exp a fifth faster. On
+# this many vector statements, that is about a microsecond.
+FEW_WITH_POLYNOMIALS = 4096
+
 
 def is_scheduled(kernel: Kernel, needs: Needs, target: Target) -> bool:
     if not all(_is_plain(name, target) for name in needs.helpers):
         return False
     scalar, vector = _statements_run(kernel)
+    has_polynomial = any(helper.stem == "step_" for helper in needs.helpers)  # Horner's rule
+    if has_polynomial and vector > FEW_WITH_POLYNOMIALS:
+        return False
     return scalar <= max(FEW_STATEMENTS, SMALL_SHARE * vector)
 
 

@@ -41,7 +41,7 @@ GCC_FLAGS = (
 # back some cheap ones that work on instructions.
 GCC_FEW_PASSES = (
     *("-Og", "-fmove-loop-invariants", "-fif-conversion", "-fexpensive-optimizations"),
-    *("-fcaller-saves", "-fpeephole2", "-falign-loops"),
+    *("-fcaller-saves", "-fpeephole2", "-falign-loops", "-fira-loop-pressure"),
     *("-w", "-ftrack-macro-expansion=0"),  # nobody reads its warnings
 )
 LIBRARIES = ("-pthread", "-lm")
