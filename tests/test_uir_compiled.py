@@ -257,7 +257,7 @@ def test_a_tensors_graph_prints_and_runs(uop):
 def test_the_references_examples_do_what_it_says(uop):
     blocks = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", (ROOT / "docs/uir.md").read_text("utf-8"))
     programs = [text for _, text in blocks if re.match(r"(extensions 1\n)?%(?!name)", text)]
-    assert len(programs) == 5
+    assert len(programs) == 6
     for program in programs:
         assert uop("run", program=program) == (0, "", "")
         for name, value in re.findall(r"(?m)^(%\w+) .*# (\[.*\])$", program):

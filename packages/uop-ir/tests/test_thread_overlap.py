@@ -54,6 +54,10 @@ def test_a_last_block_may_be_moved_back_if_it_writes_the_same(count, width, scra
         verify(count, width, moved_back, moved_back, scratch, source=OUT)
 
 
+def test_a_long_loop_around_an_empty_one_is_not_tried_whole():
+    verify(1 << 40, 0, lambda t, j: t % 8 + j, lambda t, j: j)
+
+
 def test_flops_follow_the_counts_of_loops():
     i = UOp.range(10, 0)
     j, k = (

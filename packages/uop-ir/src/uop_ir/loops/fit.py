@@ -35,14 +35,14 @@ def _new_kinds(kernel: Kernel, context: Context) -> dict[int, AxisKind]:
     """The loops that must change, by id, with the kind that each gets."""
     target, kinds = context.target, {}
     statements = toposort(kernel.body, inner_statements)
-    nested = {inner.src[-1] for s in statements for inner in inner_statements(s)}
+    nested = {inner for s in statements for inner in inner_statements(s)}
     written_out: Counter[UOp] = Counter()
     for statement in statements:
         size = max(sum(written_out[inner] for inner in inner_statements(statement)), 1)
         loop = statement.src[-1]
         kind = loop.arg.kind if statement.op is Op.END else None
         if kind is AxisKind.PARALLEL:
-            if target.threads and loop not in nested and loop.src[0].op is Op.CONST:
+            if target.threads and statement not in nested and loop.src[0].op is Op.CONST:
                 kinds[loop.arg.id] = AxisKind.THREAD
             elif not target.parallel_loops:
                 kinds[loop.arg.id] = AxisKind.LOOP

@@ -97,7 +97,7 @@ def _statements_run(end: UOp) -> int:
     sizes: dict[UOp, int] = {}
     for statement in toposort([end], inner_statements):
         inside = sum(sizes[inner] for inner in inner_statements(statement))
-        sizes[statement] = max(statement.src[-1].src[0].bounds[1], 0) * inside if inside else 1
+        sizes[statement] = max(statement.src[-1].src[0].bounds[1] * inside, 1) if inside else 1
     return sizes[end]
 
 
