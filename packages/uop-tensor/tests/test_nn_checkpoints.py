@@ -66,6 +66,29 @@ def test_resuming_in_a_new_process_gives_the_same_bits(wrap, tmp_path):
     assert bits(nn.load(path)) == bits(nn.state_dict(whole))
 
 
+@pytest.mark.slow
+def test_rmsprop_and_the_image_layers_resume_to_the_same_bits(tmp_path):
+    def started(seed):
+        Tensor.manual_seed(seed)
+        model = nn.Sequential(
+            lambda x: x.reshape(8, 3, 1, 1),
+            nn.ConvTranspose2d(3, 2, 2),
+            nn.GroupNorm(1, 2),
+            nn.InstanceNorm2d(2, affine=True, track_running_stats=True),
+            lambda x: x.flatten(1),
+        )
+        opt = nn.RMSprop(nn.parameters(model), centered=True)
+        return {"model": model, "opt": opt, "schedule": nn.OneCycleLR(opt, 0.01, 10)}
+
+    train(whole := started(0), 4)
+    nn.save(nn.state_dict(whole), tmp_path / "run")
+    train(whole, 4)
+    want = bits(nn.state_dict(whole))
+    nn.load_state_dict(resumed := started(1), nn.load(tmp_path / "run"))
+    train(resumed, 4)
+    assert bits(nn.state_dict(resumed)) == want
+
+
 def test_a_checkpoint_of_format_1_still_resumes():
     """The file is `new_run(0)` after 20 steps. It is never to be regenerated."""
     resumed, whole = new_run(1), new_run(0)
@@ -160,6 +183,12 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
     with pytest.raises(FileNotFoundError, match="cannot save"):
         nn.save({}, tmp_path / "no" / "a")
     assert not list(tmp_path.iterdir())
+
+
+def test_equal_states_are_equal_files(tmp_path):
+    for k in range(20):
+        nn.save({"a": 1, "b": 2.0}, tmp_path / str(k))
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
 
 
 def test_a_lenient_load_says_what_it_left_out():

@@ -37,6 +37,7 @@ def save(d: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     try:
         with replacing([Path(os.path.realpath(path))]) as (draft,):
             safetensors.numpy.save_file(arrays, draft, _METADATA)
+            _put_metadata_in_order(draft)
     except (OSError, safetensors.SafetensorError) as error:
         kind = type(error) if isinstance(error, OSError) else OSError
         raise kind(f"cannot save {path}: {getattr(error, 'strerror', None) or error}") from None
@@ -98,6 +99,18 @@ def _load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     if metadata.get("format") == "pt" and _VERSION_KEY not in metadata:
         FROM_PYTORCH.update({id(tensor): tensor for tensor in tensors.values()})
     return tensors
+
+
+def _put_metadata_in_order(path: Path) -> None:
+    """safetensors writes the two keys in a random order, and equal states should be equal files."""
+    items = list(_METADATA.items())
+    ours, other = (
+        json.dumps(dict(x), separators=(",", ":")).encode() for x in (items, items[::-1])
+    )
+    with path.open("rb+") as file:
+        start = file.read(128)
+        file.seek(0)
+        file.write(start.replace(other, ours, 1))
 
 
 def _storable(name: object, value: object) -> NDArray[Any]:
