@@ -146,6 +146,7 @@ def test_a_bad_index_is_named(wrap):
             loss(Tensor(ids), Tensor(labels)).item()
 
 
+@pytest.mark.slow
 def test_a_bad_index_that_comes_from_a_large_product_is_named():
     x = Tensor(np.ones((200, 200), np.float32))
     with raises(IndexError, match="it is 200, at"):

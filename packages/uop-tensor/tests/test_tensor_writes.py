@@ -20,6 +20,7 @@ INDICES = [
 ]
 
 
+@pytest.mark.slow
 def test_every_index_that_reads_also_writes_and_passes_gradients():
     expected = {}
     for index in INDICES:
