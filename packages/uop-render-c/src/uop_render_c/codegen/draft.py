@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from uop_ir import Context, Plan
 from uop_render_c.abi import CUT, SCHEDULED, Part, fixed_source
-from uop_render_c.codegen.effort import is_scheduled
+from uop_render_c.codegen.effort import Effort
 from uop_render_c.codegen.function import Call, Function, each_call
 from uop_render_c.codegen.library import Library
 from uop_render_c.codegen.source import table, task
@@ -26,6 +26,7 @@ class Draft:
     def __init__(self, plan: Plan, context: Context, tell: Callable[[str], object] = str) -> None:
         self._plan, self._context, self._tell = plan, context, tell
         self._library, self._abi = Library(context), fixed_source("abi.h")
+        self._effort = Effort(plan, context.target)
         self._source: str | None = None
 
     def source(self) -> str:
@@ -62,7 +63,7 @@ class Draft:
     def _part(self, function: Function, kernel: int, piece: str) -> tuple[str, Part]:
         needs = self._library.needs(piece)
         head = (self._abi, *needs.with_builtins())
-        scheduled = is_scheduled(self._plan.kernels[kernel], needs, self._context.target)
+        scheduled = self._effort.is_scheduled(self._plan.kernels[kernel], needs)
         contents = repr((head, piece.replace(function.name, ""), scheduled))
         name = f"k_{hashlib.sha256(contents.encode()).hexdigest()[:32]}"
         # Two objects of one library may both hold the function, and then either will do.

@@ -7,7 +7,9 @@ which takes GCC under half of its usual time. Any other kernel gets all the pass
 
 from __future__ import annotations
 
-from uop_ir import AxisKind, Kernel, Op, Target, UOp
+from collections import Counter
+
+from uop_ir import AxisKind, Kernel, Op, Plan, Target, UOp
 from uop_render_c.codegen.library import Needs
 from uop_render_c.codegen.templates import Name, paragraphs
 
@@ -16,19 +18,30 @@ from uop_render_c.codegen.templates import Name, paragraphs
 FEW_STATEMENTS = 512
 SMALL_SHARE = 1 / 16
 
-# Only the passes keep a polynomial's constants in registers, which makes exp a fifth faster. On
-# this many vector statements, that is about a microsecond.
+# Only the passes keep a polynomial's constants in registers, which makes exp a fifth faster. That
+# is about a microsecond on this many vector statements, and is lost in so small a share of a plan.
 FEW_WITH_POLYNOMIALS = 4096
+SMALL_SHARE_OF_PLAN = 1 / 50
 
 
-def is_scheduled(kernel: Kernel, needs: Needs, target: Target) -> bool:
-    if not all(_is_plain(name, target) for name in needs.helpers):
-        return False
-    scalar, vector = _statements_run(kernel)
-    has_polynomial = any(helper.stem == "step_" for helper in needs.helpers)  # Horner's rule
-    if has_polynomial and vector > FEW_WITH_POLYNOMIALS:
-        return False
-    return scalar <= max(FEW_STATEMENTS, SMALL_SHARE * vector)
+class Effort:
+    """Judges the kernels of one plan."""
+
+    def __init__(self, plan: Plan, target: Target) -> None:
+        self._target = target
+        self._uses = Counter(kernel.body for kernel in plan.kernels)
+        self._statements = {body: _statements_run(body) for body in self._uses}
+        self._total = sum(n * sum(self._statements[body]) for body, n in self._uses.items())
+
+    def is_scheduled(self, kernel: Kernel, needs: Needs) -> bool:
+        if not all(_is_plain(name, self._target) for name in needs.helpers):
+            return False
+        scalar, vector = self._statements[kernel.body]
+        if any(helper.stem == "step_" for helper in needs.helpers):  # a step of Horner's rule
+            negligible = max(FEW_WITH_POLYNOMIALS, SMALL_SHARE_OF_PLAN * self._total)
+            if vector * self._uses[kernel.body] > negligible:
+                return False
+        return scalar <= max(FEW_STATEMENTS, SMALL_SHARE * vector)
 
 
 def _is_plain(helper: Name, target: Target) -> bool:
@@ -43,10 +56,10 @@ def _is_plain(helper: Name, target: Target) -> bool:
     return helper.element[1:] in ("32", "64") and helper.size <= target.vector_bytes
 
 
-def _statements_run(kernel: Kernel) -> tuple[int, int]:
+def _statements_run(body: tuple[UOp, ...]) -> tuple[int, int]:
     """The most statements that a kernel runs on scalars, and on vectors."""
     scalar = vector = 0
-    pending: list[tuple[UOp, int]] = [(statement, 1) for statement in kernel.body]
+    pending: list[tuple[UOp, int]] = [(statement, 1) for statement in body]
     while pending:
         statement, times = pending.pop()
         if statement.op is not Op.END:
