@@ -87,7 +87,7 @@ class Compiled:
     """
 
     graph: Graph
-    plan: _PlanField
+    plan: Plan  # read through `_PlanField`
     source: str
     program: Program
     context: Context

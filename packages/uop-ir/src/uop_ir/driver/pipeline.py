@@ -78,7 +78,7 @@ def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
     if not callable(getattr(program, "run", None)):
         raise broke(describe("runtime"), "the result has a `run` method", f"{program!r:.200}")
     runtime = describe("runtime")
-    full = PlanOnDemand(plan, lambda: _plan_again(whole, context)) if recalled else plan
+    full: Any = PlanOnDemand(plan, lambda: _plan_again(whole, context)) if recalled else plan
     return Compiled(
         graph, full, source, program, context, hazards, constants, debug, runtime, chosen
     )
