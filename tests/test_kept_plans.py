@@ -157,6 +157,11 @@ def test_no_plan_is_kept_or_recalled_with_a_swapped_stage(kind):
         assert key_of(scaled()) is None
 
 
+def test_no_plan_is_kept_with_a_function_among_the_settings():
+    with uop_ir.options(fuse_reduce=lambda *_: True):
+        assert key_of(scaled()) is None
+
+
 def test_a_stage_that_is_assigned_over_ours_is_called(monkeypatch):
     ours = uop_kernelize.kernelize
     assert result(uop_ir.compile(scaled())) == [0, 2, 4, 6]
