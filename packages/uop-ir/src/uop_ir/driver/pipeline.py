@@ -29,7 +29,6 @@ from uop_ir.lower.calls import inline_keeping_arguments
 from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_elementwise, lower_plan
 from uop_ir.lower.empty import remove_empty_values
 from uop_ir.lower.faults import make_faults_explicit
-from uop_ir.lower.structural import lower_structural
 from uop_ir.lower.writes import isolate_lost_writes
 from uop_ir.node import UOp
 from uop_ir.ops import MATH_OPS, STRUCTURAL_OPS, Hazard, Op
@@ -183,6 +182,8 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
         lowered = lower_elementwise(graph.roots, LOWERABLE_OPS - ops, context)
         graph = graph.with_roots(lowered)
     if unknown & STRUCTURAL_OPS:
+        from uop_ir.lower.structural import lower_structural  # It is slow to import.
+
         graph = lower_structural(graph, STRUCTURAL_OPS - ops, context)
     return graph
 
