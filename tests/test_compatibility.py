@@ -81,6 +81,7 @@ def described(name, thing):
     for key, value in members.items():
         if not key.startswith("_") or (key in PROTOCOLS and inspect.isfunction(value)):
             value = getattr(value, "__func__", value)
+            value = value.__wrapped__ if hasattr(value, "cache_info") else value
             found[f"{name}.{key}"] = signature(value) if inspect.isfunction(value) else None
     return found
 

@@ -90,6 +90,14 @@ def test_overlapping_strips_update_an_operand_once_and_in_exact_order(rows):
         assert total.assign(Tensor(a) @ Tensor(b) + total).numpy().tobytes() == want.tobytes()
 
 
+@pytest.mark.parametrize(
+    "term", [lambda x, y: (-((x - y) ** 2)).exp(), lambda x, y: (x * y).tanh(), lambda x, y: x * y]
+)
+def test_a_long_sum_of_broadcast_operands_stays_accurate(term):
+    x, y = Tensor(np.full((4100, 1), 0.1, np.float32)), Tensor(np.full((1, 30000), 3, np.float32))
+    close(term(x, y).sum(1).numpy(), 30000 * term(x[:1], y[:, :1]).item())
+
+
 def test_masked_blocks_are_skipped_and_nan_still_fills_its_row():
     q, k = randn(4, 200, 16), randn(4, 200, 16)[::-1]
     q[1, 5, 0] = np.nan

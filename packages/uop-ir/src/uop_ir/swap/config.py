@@ -115,6 +115,8 @@ def _switch(name: str, value: Any) -> bool:
 
 
 def _switch_or_hook(name: str, value: Any) -> bool | Given:
+    if not callable(value) and value not in (False, True, "0", "1"):
+        raise SettingError(f"{name} is {value!r}; it must be 0 or 1, or in code a function or None")
     return Given(value) if callable(value) else _switch(name, value)
 
 

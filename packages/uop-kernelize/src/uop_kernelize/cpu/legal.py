@@ -33,11 +33,11 @@ def _fields(schedule: Any, work: Problem) -> Reasons:
         value, kind = getattr(schedule, field.name), str(field.type)
         if value is None and kind.endswith("None"):
             continue
-        if kind == "bool" and value not in (False, True):
+        if kind == "bool" and not isinstance(value, bool):
             yield f"`{field.name}` is True or False"
         elif kind.startswith("int") and (type(value) is not int or value < 1):
-            yield f"`{field.name}` is an int of 1 or more"
-        elif kind.startswith("str") and value not in names:
+            yield f"`{field.name}` is a Python int of 1 or more"
+        elif kind.startswith("str") and not (isinstance(value, str) and value in names):
             yield f"`{field.name}` names one of the axes {names}"
         elif kind.startswith("tuple") and not (
             isinstance(value, tuple) and all(name in names for name in value)

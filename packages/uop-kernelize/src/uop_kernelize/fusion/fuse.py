@@ -154,7 +154,11 @@ class _Fuser:
         if not callable(self.fuse_reduce):
             return self.fuse_reduce is False
         readers = (_value_of(site.root) for site in sites)
-        return not all(self.fuse_reduce(fold, x) for x in readers if unreshaped(x) is not fold)
+        try:
+            return not all(self.fuse_reduce(fold, x) for x in readers if unreshaped(x) is not fold)
+        except Exception as error:
+            error.add_note("raised in the call fuse_reduce(reduction, reader)")
+            raise
 
     def _fold_reason(self, sites: list[Site]) -> str | None:
         if not self.tuned and self.fuse_reduce is None:

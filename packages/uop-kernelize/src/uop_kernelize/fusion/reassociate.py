@@ -14,9 +14,12 @@ multiply-add:
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from uop_ir import ELEMENTWISE_OPS, Context, Graph, Op, UOp, transform
+from uop_kernelize.nests.cost import op_cost
+from uop_kernelize.nests.product import MOST_COMBINING
 
 # The longest reduction that is left whole, and the length of the pieces of a longer one. An f32
 # sum of this many terms keeps within the error that docs/numerics.md allows.
@@ -59,19 +62,29 @@ def _varies(operand: UOp) -> bool:
     return _unpermuted(operand).src[0].size > 1
 
 
-def _reuses(x: UOp) -> bool:
-    """Whether x is made, element by element, of broadcast operands alone, as a contraction is."""
-    pending, operands = [x], set()
-    for _ in range(MOST_NODES):
-        if (node := _unpermuted(pending.pop())).op in ELEMENTWISE_OPS:
-            pending += node.src
-        elif node.op is not Op.EXPAND:
-            return False
-        elif _varies(node):
-            operands.add(node)
-        if not pending:
-            return len(operands) > 1
-    return False
+def _is_contraction(reduction: UOp) -> bool:
+    """Whether its nest will be a `Product`: cheap arithmetic on operands that can be reused."""
+    x, pop = reduction.src[0], reduction.arg.pop
+    # Each node is met with the places, among its own axes, of the reduction's output axes.
+    pending = [(x, tuple(range(pop, len(x.shape))))]
+    seen: set[tuple[UOp, tuple[int, ...]]] = set()
+    used: list[set[int]] = []  # for each operand, the output axes along which it varies
+    while pending and len(seen) <= MOST_NODES:
+        node, places = entry = pending.pop()
+        if entry in seen:
+            continue
+        seen.add(entry)
+        if node.op is Op.PERMUTE:
+            pending.append((node.src[0], tuple(node.arg[k] for k in places)))
+        elif node.op in ELEMENTWISE_OPS:
+            pending += [(operand, places) for operand in node.src]
+        else:
+            shape = node.src[0].shape if node.op is Op.EXPAND else node.shape
+            used.append({n for n, k in enumerate(places) if shape[k:] and shape[k] > 1})
+    if pending or sum(op_cost(node) for node, _ in seen) > MOST_COMBINING:
+        return False
+    sides = ((a - b, b - a) for a, b in itertools.combinations(used, 2))
+    return any(a and b and not any(u & a and u & b for u in used) for a, b in sides)
 
 
 def _unscaled(x: UOp) -> tuple[UOp, list[UOp]]:
@@ -119,7 +132,7 @@ def _addends(node: UOp) -> list[UOp]:
 
 def _is_long(node: UOp) -> bool:
     length = node.src[0].size // node.size
-    if _reuses(node.src[0]):
+    if _is_contraction(node):
         return length > (LONGEST if node.size <= FEW_OUTPUTS else LONGEST_CONTRACTION)
     if _any_order(node):
         return length > LONGEST_EXACT and node.size <= FEW_OUTPUTS
@@ -149,7 +162,7 @@ def _shorten(node: UOp) -> UOp:
         x = x.reshape((*x.shape[:cut], extent // take, take, *x.shape[cut + 1 :]))
         outer, inner = range(cut + 1), range(cut + 1, pop + 1)
         kept = range(pop + 1, len(x.shape))
-        if _folds_rows(node) and not _reuses(node.src[0]):  # a row's parts stay together
+        if _folds_rows(node) and not _is_contraction(node):  # a row's parts stay together
             parts = x.permute([*inner, *kept, *outer]).reduce(op, len(inner))
             parts = parts.permute([*range(len(kept), len(parts.shape)), *range(len(kept))])
         else:
