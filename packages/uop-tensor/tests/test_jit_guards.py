@@ -218,6 +218,7 @@ HARMLESS = [
         "log.write('b')",
         "",
     ),
+    ("class Generator(Box): pass\ng = Generator(k=2)", "return x * g.k", "", ""),
     ("", "logging.getLogger('a').info('step %d', 1); return x * 2", "", ""),
     ("d = {'k': 2, 'step': 0}", "return x * d['k'] * d.get('j', 1)", "d['step'] += 1", ""),
     ("c = Box(k=2.5)", "return x * c.k", "c.k = float('2.5')", ""),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _random
 import array
 import threading
 import weakref
@@ -78,6 +79,14 @@ def is_array(kind: type) -> bool:
     if convert is MISSING or issubclass(kind, np.generic):
         return False
     return kind_of(getattr(convert, "__module__", "numpy")) is not Kind.WATCHED
+
+
+def is_random_generator(kind: type) -> bool:
+    """Whether this is one of Python's or of NumPy's, whose module is too slow to import here."""
+    if issubclass(kind, _random.Random):
+        return True
+    names = ("Generator", "RandomState")
+    return any(x.__name__ in names and x.__module__.startswith("numpy.") for x in kind.__mro__)
 
 
 def is_stream(function: BuiltinFunctionType) -> bool:

@@ -12,7 +12,6 @@ an attribute is read of who knows what, it is guarded on every used object that 
 from __future__ import annotations
 
 import _io
-import _random
 import contextlib
 import copy
 import gc
@@ -55,6 +54,7 @@ from uop_tensor.engine.jit.lookup import (
     find_in_class,
     is_array,
     is_built_in,
+    is_random_generator,
     is_stream,
     is_watched_class,
     own_attributes,
@@ -127,7 +127,7 @@ class Reads:
             self.see(thing.__func__, name)
             watched = kind_of(getattr(thing, "__module__", "")) is Kind.WATCHED
             (self.see if watched else self.see_and_use)(thing.__self__, "self")
-        elif issubclass(kind, _random.Random) or kind.__name__ in ("Generator", "RandomState"):
+        elif is_random_generator(kind):
             self.streams.append(name)
         elif not issubclass(kind, type) and is_watched_class(kind):
             self.fact(thing, "class", partial(type, thing))
