@@ -24,6 +24,7 @@ from uop_ir.swap.config import KINDS
 from uop_render_c import cpu
 from uop_render_c.runtime import build
 from uop_render_c.runtime.compiler import find_compiler
+from uop_tensor import Tensor
 
 TRAIN = """
 import json, sys
@@ -265,3 +266,13 @@ def test_only_a_long_compile_on_a_terminal_shows_progress(monkeypatch, is_termin
         assert screen.getvalue().endswith(" \r")
     else:
         assert not screen.getvalue()
+
+
+@pytest.mark.parametrize("heights", [(192, 1536), (1536, 192)])
+def test_kernels_that_differ_only_in_their_count_of_tasks_each_run_their_own(heights):
+    rng = np.random.default_rng(0)
+    x, *weights = (rng.standard_normal((n, 576), np.float32) for n in (1, *heights))
+    products = [Tensor(x) @ Tensor(w).T for w in weights]
+    Tensor.realize_all(*products)
+    for y, w in zip(products, weights, strict=True):
+        np.testing.assert_allclose(y.numpy(), x @ w.T, atol=1e-3)

@@ -40,7 +40,7 @@ class Draft:
         calls: list[Call] = []
         pieces: dict[Function, str] = {}
         renamed: dict[Function, Function] = {}
-        by_name: dict[str, Function] = {}
+        names: set[str] = set()
         for call in each_call(self._plan, self._context):
             calls.append(call)
             if (function := call.function) in pieces:
@@ -49,10 +49,11 @@ class Draft:
             pieces[function] = f"{function.text}\n{task(function)}\n"
             name, part = self._part(function, call.kernel, pieces[function])
             pieces[function] += SCHEDULED * part.is_scheduled
-            if name not in by_name:
-                by_name[name] = replace(function, name=name)
+            if name not in names:
+                names.add(name)
                 yield part
-            renamed[function] = by_name[name]
+            # Functions with one text share their code, but each keeps its own count of iterations.
+            renamed[function] = replace(function, name=name)
 
         code = CUT.join([*pieces.values(), table(calls) + SCHEDULED])
         self._source = f"{self._abi}\n{self._library.needs(code).with_includes()}\n{CUT}{code}"

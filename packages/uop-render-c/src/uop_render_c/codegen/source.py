@@ -62,7 +62,7 @@ def table(calls: Sequence[Call]) -> str:
         args += buffers
     return "\n".join(
         [
-            *(f"UOP_TASK({f.name}_task);" for f in functions),
+            *dict.fromkeys(f"UOP_TASK({f.name}_task);" for f in functions),
             f"const int64_t uop_scratch_bytes = {scratch};",
             f"enum {{ MOST_ARGS = {max((len(call.args) for call in calls), default=0) + 1} }};",
             f"static const int ARGS[] = {{\n{_wrapped([*args, -1])}\n}};",
