@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from uop_tensor import no_grad
+from uop_tensor.engine.modes import no_grad
 from uop_tensor.internal import adopt, defer
 from uop_tensor.nn.layers import check_sizes, filled
 from uop_tensor.nn.weights import Weight

@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import dtypes
-from uop_tensor import JitError, no_grad
+from uop_tensor.engine.modes import no_grad
+from uop_tensor.errors import JitError
 from uop_tensor.internal import after_step, assume, host_data, take_step, trace_locals, tracing
 from uop_tensor.nn.state import RANDOM_STATE, host_attribute
 from uop_tensor.nn.variables import Formula, Variable
