@@ -155,3 +155,38 @@ def test_labels_change_no_result_of_a_random_program(uop, tmp_path):
             tried += 1
             agree(text, uop, tmp_path)
     assert tried == 12
+
+
+# Each of 3 steps updates a row of totals, which are then copied out.
+TOTALS = """%x = buffer 64 dtype=f32 slot=0 data=[{data}]; %o = buffer 64 dtype=f32 slot=1
+%acc = alloc 64 dtype=f32; %row = range 1; %k = range 3; %j = range {count} axis=upcast
+%next = add %j 1; %twice = mul %j 2; %kj = add %k %j; %at = add %kj %row
+%xv = shrink %x %at shape=[]; %term = load %xv
+%from = shrink %acc %{read} shape=[]; %old = load %from; %half = mul %old 0.3
+%new = add %half %term; %to = shrink %acc %{written} shape=[]; %s = store %to %new
+%ej = end %s %j; %ek = end %ej %k; %acc1 = after %acc %ek
+%c = range 64; %cv = shrink %acc1 %c shape=[]; %total = load %cv; %ov = shrink %o %c shape=[]
+%copy = store %ov %total; %ec = end %copy %c; %e = end %ek %ec %row; %o1 = after %o %e"""
+
+
+@pytest.mark.parametrize(
+    ("count", "read", "written", "lanes"),
+    [
+        (4, "j", "j", 4),
+        (6, "kj", "kj", 2),
+        (32, "next", "next", 4),
+        (7, "j", "j", None),
+        (8, "j", "next", None),
+        (8, "kj", "j", None),
+        (8, "twice", "twice", None),
+    ],
+)
+def test_upcast_totals_become_vectors_if_each_count_has_its_own(count, read, written, lanes):
+    data = " ".join(str(k / 7) for k in range(64))
+    text = TOTALS.format(data=data, count=count, read=read, written=written)
+    module = uop_ir.parse(text.replace(";", "\n"))
+    plan = uop_ir.make_plan(module.graph(), target=uop_ir.Target(vector_bytes=16))[0]
+    assert re.findall(r"vector\((\d+)\)", uop_ir.format_plan(plan)) == [str(lanes)] * bool(lanes)
+    uop_ir.interpret(module.graph(), expected := module.arrays())
+    uop_ir.compile(module.graph()).run(compiled := module.arrays())
+    assert compiled[1].tobytes() == expected[1].tobytes()

@@ -6,6 +6,7 @@ races     thread loops: private scratch, and the race rule
 kinds     which of the kinds that `kind=` asks for are safe
 lower     the kernels that loops become
 fit       those kernels, fitted to what a target can take
+totals    upcast loops over a row of totals, as vectors
 """
 
 from uop_ir.loops.lower import lower_loops

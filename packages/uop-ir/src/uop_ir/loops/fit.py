@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from uop_ir.errors import InvalidGraphError
 from uop_ir.graph import Graph
+from uop_ir.loops.totals import vectorise_totals
 from uop_ir.node import UOp
 from uop_ir.ops import AxisKind, Op
 from uop_ir.plan import Kernel
@@ -24,9 +25,14 @@ MAX_WRITTEN_OUT = 100_000
 
 def fit_loops(graph: Graph, context: Context) -> Graph:
     def fit(node: UOp) -> UOp | None:
-        if node.op is Op.KERNEL and (kinds := _new_kinds(node.arg, context)):
-            return UOp(Op.KERNEL, node.src, _with_kinds(node.arg, kinds))
-        return None
+        if node.op is not Op.KERNEL:
+            return None
+        kernel = node.arg
+        if kinds := _new_kinds(kernel, context):
+            kernel = _with_kinds(kernel, kinds)
+        if context.target.vector_bytes and not context.portable:
+            kernel = vectorise_totals(kernel, context.target.vector_bytes)
+        return None if kernel == node.arg else UOp(Op.KERNEL, node.src, kernel)
 
     return graph.with_roots(transform(graph.roots, fit))
 
