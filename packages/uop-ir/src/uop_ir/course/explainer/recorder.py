@@ -32,7 +32,7 @@ _OUR_PACKAGES = ("uop_ir", "uop_tensor", "contextlib")
 
 
 @dataclass
-class Step:
+class Recording:
     """A program that ran, and the line that first ran it. A fault leaves it without `seconds`.
 
     `stages` made it. They are held as objects, since a script's own lose their names when it ends.
@@ -52,14 +52,14 @@ class Recorder:
     """An observer of runs. `names` are what to call some nodes."""
 
     def __init__(self) -> None:
-        self.steps: dict[Compiled, Step] = {}
+        self.steps: dict[Compiled, Recording] = {}
         self.names: Mapping[UOp, str] = {}
         self._lock = threading.RLock()
 
     def __call__(self, compiled: Compiled, buffers: Sequence[NDArray[Any]]) -> None:
         with self._lock:
             if (step := self.steps.get(compiled)) is None:
-                step = Step(compiled, _stages_of(compiled), *_users_line())
+                step = Recording(compiled, _stages_of(compiled), *_users_line())
             if not step.seconds:
                 try:
                     step.seconds, step.call_seconds = time_kernels(compiled, buffers)

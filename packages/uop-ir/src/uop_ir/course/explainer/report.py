@@ -15,7 +15,7 @@ from typing import Any
 from uop_ir.course.explainer.graphs import boxes_of
 from uop_ir.course.explainer.lines import Lines, is_matmul
 from uop_ir.course.explainer.listings import listings_of
-from uop_ir.course.explainer.recorder import Recorder, Step
+from uop_ir.course.explainer.recorder import Recorder, Recording
 from uop_ir.course.explainer.rewrites import rules_fired
 from uop_ir.course.explainer.roofs import measure_roofs
 from uop_ir.driver.compiled import Compiled, assert_hazard
@@ -61,7 +61,7 @@ def simplification(out: UOp, names: Mapping[UOp, str]) -> dict[str, Any]:
     return {"steps": [step], "omitted": 0}
 
 
-def _step(step: Step, names: Mapping[UOp, str]) -> dict[str, Any]:
+def _step(step: Recording, names: Mapping[UOp, str]) -> dict[str, Any]:
     compiled, context = step.compiled, step.compiled.context
     origins = Origins(compiled.graph.origins or {})
     origins.claim(compiled.graph.roots, None)
