@@ -13,6 +13,8 @@ import pytest
 from uop_ir.cli import main
 from uop_ir.course.grader import foreign_render
 from uop_ir.course.grader.compare import Failure
+from uop_ir.course.grader.levels import choose_levels
+from uop_ir.course.grader.listing import write
 from uop_ir.text.parser import parse
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -77,6 +79,17 @@ def test_a_kernelizers_path_for_large_arrays_is_reached(capsys):
     head = "def kernelize(graph, context):\n"
     tiling = "    assert all(b.size < 10_000 for b in graph.buffers), 'tiling'\n"
     assert "tiling" in failure(capsys, "kernelizer", "fusion", head, head + tiling, "")["message"]
+
+
+@pytest.mark.slow
+def test_a_kernelizers_speed_is_reported_and_fails_it_only_if_a_case_names_a_least(capsys):
+    """The real clock: the solution's plain loops are some thirty times slower than our tiles."""
+    shutil.copy(SOLUTIONS / "my_kernelizer.py", "plain.py")
+    timed = choose_levels("kernelizer", ["fusion"])[0][1].fixed[-2]
+    for least, status, words in (("", 0, " of our speed ("), ("=0.9", 1, "too slow")):
+        Path("a.uir").write_text(f"# asks: {' '.join(timed.asks)}{least}\n{write(timed.listing)}")
+        assert main(["check", "kernelizer", "plain:kernelize", "--case", "a.uir"]) == status
+        assert words in capsys.readouterr().out
 
 
 def test_the_ladder_has_a_bar_for_each_step_that_is_taken(capsys, monkeypatch):

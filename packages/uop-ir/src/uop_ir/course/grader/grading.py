@@ -73,7 +73,7 @@ class Grader:
                 found = Reproducer(str(file), failure, "", code, str(file), self._command(file))
                 result.failures.append(found)
             else:
-                result.passed.append(str(file))
+                self._passed(str(file), result)
         yield result
 
     def _run(self, cases: list[Case], result: LevelResult) -> None:
@@ -81,7 +81,7 @@ class Grader:
         first = None
         for case, failure in self._verdicts(cases):
             if failure is None:
-                result.passed.append(case.name)
+                self._passed(case.name, result)
             elif failure.kind not in ("unfinished", "limit"):
                 first = case, failure
                 break
@@ -92,6 +92,11 @@ class Grader:
             result.failures.append(self._reproducer(*first, file))
         elif first:
             result.failures.append(Reproducer(first[0].name, first[1]))
+
+    def _passed(self, case: str, result: LevelResult) -> None:
+        result.passed.append(case)
+        if self.worker.remark:
+            result.remarks.append(f"{self.worker.remark}, on {case}")
 
     def _verdicts(self, cases: list[Case]) -> Iterator[tuple[Case, Failure | None]]:
         for batch in self._batches(cases):

@@ -16,6 +16,7 @@ on trial is ours, so no lab depends on another. A case may ask for more than the
     portable         renderer: the source is portable C
     large            float buffers with no `data=` hold noise, and plans are compiled to be run
     speed=X step=S   scheduler: at least X times as fast as ours cut down to step S (speed.py)
+    speed, speed=X   kernelizer, with `large`: its speed is reported, or is at least X times ours
 """
 
 from __future__ import annotations
@@ -46,10 +47,11 @@ __all__ = ["Trial", "judge", "our_stages"]
 _MARGIN, _UNTOUCHED = 256, 0xA5  # bytes on each side of a buffer, and what they must still hold
 
 
-def judge(kind: str, spec: str, trial: Trial) -> None:
+def judge(kind: str, spec: str, trial: Trial) -> str | None:
+    """Returns a remark on a case that passes, if there is one to make."""
     chosen: dict[str, Any] = {kind: spec}
     with options(**chosen):
-        _JUDGES[kind](trial)
+        return _JUDGES[kind](trial)
 
 
 # ---- From graph to graph
@@ -118,14 +120,20 @@ def _unchanged(roots: Sequence[UOp], context: Context) -> Sequence[UOp]:
     return roots
 
 
-def _kernelizer(trial: Trial) -> None:
-    """It meets the program as written, and as our simplifier leaves it."""
-    if "large" in trial.asks:  # the interpreter would take hours over such a plan
-        if can_compile():
-            _renderer(trial)
-        else:
-            uop_ir.make_plan(trial.graph)
-        return
+def _kernelizer(trial: Trial) -> str | None:
+    if "large" not in trial.asks:
+        _interpret_plans(trial)
+    elif can_compile():  # the interpreter would take hours over such a plan
+        plan, context = _load_and_run(trial)
+        if "speed" in trial.asks:
+            return speed.judge_kernelizer(plan, context, trial)
+    else:
+        uop_ir.make_plan(trial.graph)
+    return None
+
+
+def _interpret_plans(trial: Trial) -> None:
+    """The kernelizer meets the program as written, and as our simplifier leaves it."""
     judged = None
     for simplifier in (_unchanged, "default"):
         with options(simplifier=simplifier):
@@ -212,11 +220,16 @@ def _with_spare_params(plan: Plan) -> Plan:
 def _renderer(trial: Trial) -> None:
     if "portable" in trial.asks and trial.expected is None:
         return  # portable C may assume that nothing faults
+    _load_and_run(trial)
+
+
+def _load_and_run(trial: Trial) -> tuple[Plan, Context]:
     plan, context, program = _load(trial)
     try:
         _run(trial, plan, context, program)
     except Failure as failure:
         raise replace(failure, detail="the plan:\n" + uop_ir.format_plan(plan)) from None
+    return plan, context
 
 
 def _run(trial: Trial, plan: Plan, context: Context, program: uop_ir.Program) -> None:
@@ -294,7 +307,7 @@ def _scheduler(trial: Trial) -> None:
         raise replace(failure, detail="\n".join(["its schedules:", *lines])) from None
 
 
-_JUDGES: dict[str, Callable[[Trial], None]] = {
+_JUDGES: dict[str, Callable[[Trial], str | None]] = {
     "autodiff": _autodiff,
     "expander": _expander,
     "simplifier": _simplifier,

@@ -47,12 +47,16 @@ class LevelResult:
     total: int
     passed: list[str] = field(default_factory=list)
     failures: list[Reproducer] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
 
     @property
     def title(self) -> str:
         return f"step {self.step}, {self.name}" if self.step else self.name
 
     def __str__(self) -> str:
+        return "\n        ".join([self._verdict(), *self.remarks])
+
+    def _verdict(self) -> str:
         if not self.failures:
             return f"  ok    {self.title:<24} {self.total} case{'s' * (self.total != 1)}"
         first = self.failures[0].failure
@@ -92,6 +96,7 @@ class Report:
         levels = [
             {"name": x.name, "step": x.step, "ok": not x.failures, "cases": x.total}
             | {"passed": len(x.passed), "failures": [_fields(found) for found in x.failures]}
+            | ({"remarks": x.remarks} if x.remarks else {})
             for x in self.levels
         ]
         head = {"format": 1, "stage": self.stage, "subject": self.subject, "seed": self.seed}

@@ -1,4 +1,4 @@
-"""Timing schedules, and the steps by which a schedule gets its speed.
+"""Timing plans, and the steps by which a schedule gets its speed.
 
 A schedule is cut down to a step by taking off what the later steps add. The scheduler lab times a
 student's schedule against ours cut down in this way, and `uop ladder` times the student's own.
@@ -53,19 +53,35 @@ def judge(plan: Plan, context: Context, trial: Trial) -> None:
     with options(scheduler=cut_down(ours, step)):
         plans = [plan, load(trial.graph, checks=False)[0]]
 
+    shares = [busiest_share(p) if step == "thread" else 1.0 for p in plans]
+    _race(plans, shares, context, trial, least)
+
+
+def judge_kernelizer(plan: Plan, context: Context, trial: Trial) -> str:
+    """How fast `plan` is beside our kernelizer's. It fails only if the trial names a least."""
+    with options(kernelizer="default"):
+        ours = uop_ir.make_plan(trial.graph, checks=False)[0]
+    return _race([plan, ours], [1, 1], context, trial, float(trial.asks["speed"] or 0))
+
+
+def _race(
+    plans: Sequence[Plan], shares: Sequence[float], context: Context, trial: Trial, least: float
+) -> str:
+    """Time a plan and its reference in turn. Says how they compare, or raises `Failure`."""
     alone, arrays = replace(context, threads=1), trial.inputs()
     programs = [call_stage("runtime", p, render_plan(p, alone), alone) for p in plans]
-    shares = [busiest_share(p) if step == "thread" else 1.0 for p in plans]
     best = [math.inf, math.inf]
     for _ in range(SETS):
         times = best_times([partial(program.run, arrays) for program in programs], ROUNDS)
         best = [min(x, t * share) for x, t, share in zip(best, times, shares, strict=True)]
-        if (ratio := best[1] / best[0]) >= least:
-            return
+        ratio = best[1] / best[0]
+        times_taken = f"({best[0] * 1e3:.1f} ms against {best[1] * 1e3:.1f} ms)"
+        if ratio >= least:
+            return f"{ratio:.2g} of our speed {times_taken}"
         if ratio < HOPELESS * least:
             break
     wanted = f"at least {least:g} of the reference's speed"
-    found = f"{ratio:.2f} ({best[0] * 1e3:.1f} ms against {best[1] * 1e3:.1f} ms)"
+    found = f"{ratio:.2g} {times_taken}"
     raise Failure("limit", "the values are right, but it is too slow", wanted, found)
 
 

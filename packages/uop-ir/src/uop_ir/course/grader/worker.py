@@ -68,6 +68,7 @@ class Worker:
         self.kind, self.spec, self.terms = kind, spec, terms
         self._folder, self._variables = folder, variables or {}
         self._process: subprocess.Popen[bytes] | None = None
+        self.remark: str | None = None  # what the judge said of the last program that passed
 
     def load(self) -> Failure | None:
         """Start the process, unless it runs already. Returns what stops the stage from loading."""
@@ -130,7 +131,8 @@ class Worker:
             message, *stack = evidence.splitlines()
             return Failure("borrowed", message, detail="\n".join(_their_lines(stack)[-4:]))
         try:
-            if (fields := json.loads(reply)) is None:
+            if isinstance(fields := json.loads(reply), str | None):
+                self.remark = fields
                 return None
             failure = Failure(**fields)
         except (ValueError, TypeError):
@@ -248,18 +250,18 @@ def _serve(kind: str, spec: str, own_work_folder: str = "") -> None:
     chosen = spec
     for request in requests:
         text, asks = json.loads(request)
-        failure = None
+        reply: str | dict[str, Any] | None = None  # a remark, a failure, or neither
         try:
             with our_stages():
                 if text is None:
                     chosen = _load(kind, spec, watcher)
                 else:
-                    judge(kind, chosen, Trial(text, asks))
+                    reply = judge(kind, chosen, Trial(text, asks))
         except Failure as found:
-            failure = found
+            reply = asdict(found)
         except BaseException as error:  # even `sys.exit()` is only a failed case
-            failure = _explain(error)
-        print(json.dumps(failure and asdict(failure)), file=replies)
+            reply = asdict(_explain(error))
+        print(json.dumps(reply), file=replies)
 
 
 if __name__ == "__main__":

@@ -91,7 +91,8 @@ LEVELS = [
     Level(
         "fusion",
         "Store only what you must. Elementwise and movement ops join the kernel that uses them, so "
-        "a chain of them is one kernel, and a matrix product never stores its terms.",
+        "a chain of them is one kernel, and a matrix product never stores its terms. The grader "
+        "also says how fast a product is beside ours. The scheduler lab closes that gap.",
         [
             *each(
                 """max (add (mul x ~2.0) ~1.0) ~0.0
@@ -107,7 +108,9 @@ LEVELS = [
                 x=floats(4, 6),
             ),
             case("matmul x y", "", "max_temporary=128", x=floats(8, 8), y=floats(8, 8, seed=1)),
-            *large.PRODUCTS,
+            large.ROUND_PRODUCT,
+            large.product(131, 515, 259, asks="speed"),
+            large.product(1024, 64, 1024, turned="y"),
         ],
     ),
 ]

@@ -33,4 +33,4 @@ MAPS = [
     large("mul x x", x=(1024, 1024)),
 ]
 SUMS = [large("reduce x op=add", x=(1024, 1031))]
-PRODUCTS = [product(512, 512, 512), product(131, 515, 259), product(1024, 64, 1024, turned="y")]
+ROUND_PRODUCT = product(512, 512, 512)

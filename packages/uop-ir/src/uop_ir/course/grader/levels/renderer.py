@@ -19,7 +19,7 @@ right to the bit. A loop's counter is i64, or i32 in a hand-written loop: its `d
 `UOP_DEBUG=3` prints the plan that you are given, and `UOP_DEBUG=4` your C."""
 
 _ELEMENTWISE = [*randoms.ELEMENTWISE, *randoms.INTEGERS]
-_LARGE = [large.MAPS[0], *large.PRODUCTS[:2]]
+_LARGE = [large.MAPS[0], large.ROUND_PRODUCT, large.product(131, 515, 259)]
 _ALL = Feature.LANGUAGE | Feature.EXTENSIONS
 
 LEVELS = [

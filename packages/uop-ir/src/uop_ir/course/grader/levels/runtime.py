@@ -45,7 +45,7 @@ LEVELS = [
         "temporaries",
         "A `Storage` whose slot is None is yours to allocate. If it is `zeroed`, it starts every "
         "run as zeros.",
-        [*_STAGED, *programs.MEMORY, large.large(_TWICE, x=(1024, 1031)), large.PRODUCTS[0]],
+        [*_STAGED, *programs.MEMORY, large.large(_TWICE, x=(1024, 1031)), large.ROUND_PRODUCT],
         randoms.whole(Feature.LANGUAGE & ~Feature.MATH, 6),
         15,
     ),
