@@ -29,7 +29,7 @@ SHALLOW = 64
 MOST_VECTORS = 4
 # Deep slices of turned rows touch their block so seldom that it may be this many times L2's size.
 SELDOM_TOUCHED = 8
-# Strips need their panels packed. That costs little once this many tiles use each.
+# Packing a panel costs little once this many tiles use it.
 MANY_TILES = 8
 # The share of the L2 cache in which a task's panels wait for the next strip.
 PANELS_SHARE = 2 / 3
@@ -85,8 +85,10 @@ def _cheapest(blocks_of: dict[Model, list[Block]], cores: int) -> Option:
 
 
 def _variations(option: Option, cores: int) -> Iterator[Tiles]:
-    """The schedule for a blocking, and then the same without strips, and packed the other way."""
+    """The schedules for one blocking, from the one that is likely to be best."""
     tiles, model = _as_schedule(option, cores), option.model
+    if panels := _by_panels(tiles, model):
+        yield panels
     yield _with_prefetching(_in_strips(tiles, model), model)
     yield _with_prefetching(tiles, model)
     yield replace(tiles, pack_rows=not tiles.pack_rows, turn_rows=False)
@@ -137,6 +139,23 @@ def _as_schedule(option: Option, cores: int) -> Tiles:
         unroll=loops_in_tile > 1 and sizes[-1] <= UNROLLED_TERMS,
         tasks=min(tasks_for(estimate.time(cores)), estimate.blocks) if cores else 1,
     )
+
+
+def _by_panels(tiles: Tiles, model: Model) -> Tiles | None:
+    """One panel for each task, if the rows and the results are small enough to stay in L2.
+
+    Wider blocks only serve to fetch those less often. Small tasks keep their totals in L1, overlap
+    less at the edge, and let a thread that is ahead take over more of the work.
+    """
+    span, fits = tiles.vectors * model.lanes, model.target.l2_bytes // model.itemsize
+    small = model.rows * max(model.terms, model.columns) <= fits and model.batch == 1
+    in_place = len(model.row_sizes) == 1 and not model.rows_are_computed
+    many = min(model.rows // tiles.rows, model.columns // span) >= MANY_TILES
+    one_long_slice = tiles.depth == model.terms > SHALLOW
+    if not (tiles.tasks > 1 and one_long_slice and small and in_place and many):
+        return None
+    whole = replace(tiles, height=model.rows, width=span, tasks=ceil_div(model.columns, span))
+    return replace(whole, pack_panel=True, pack_rows=False, turn_rows=False)
 
 
 def _in_strips(tiles: Tiles, model: Model) -> Tiles:
