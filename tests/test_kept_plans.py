@@ -204,11 +204,11 @@ def test_damaged_and_missing_entries_are_made_again(made):
 
 def test_a_small_change_compiles_only_the_kernels_that_changed(monkeypatch):
     monkeypatch.setattr(build, "BATCH_BYTES", 1500)
-    compiled, write = [], build.Build._write
+    compiled, write = [], build._source
 
-    def counting(self, name, parts):
+    def counting(parts):
         compiled.extend(part for part in parts if part.is_reusable)
-        return write(self, name, parts)
+        return write(parts)
 
     def run(factors):
         compiled.clear()
@@ -219,7 +219,7 @@ def test_a_small_change_compiles_only_the_kernels_that_changed(monkeypatch):
         assert [{out.min(), out.max()} for out in arrays[len(xs) :]] == [{f} for f in factors]
         return len(compiled)
 
-    monkeypatch.setattr(build.Build, "_write", counting)
+    monkeypatch.setattr(build, "_source", counting)
     assert run([2.0, 3.0, 4.0, 5.0, 6.0, 7.0]) == 6
     assert run([9.0, 2.0, 3.0, 4.5, 5.0, 6.0, 7.0]) == 2
     for path in DiskCache.current().folder.glob("*.o"):
@@ -230,17 +230,18 @@ def test_a_small_change_compiles_only_the_kernels_that_changed(monkeypatch):
 @pytest.mark.skipif(not cpu.vector_unit()[0], reason="needs vectors")
 def test_a_new_line_takes_one_command_with_no_header_and_few_passes(monkeypatch):
     uop_ir.compile(scaled())  # the launcher is now built
-    commands, popen = [], subprocess.Popen
+    commands, texts, popen, write = [], [], subprocess.Popen, build._source
 
-    def noting(command, cwd, **options):
-        commands.append((command, (cwd / "all.c").read_text()))
-        return popen(command, cwd=cwd, **options)
+    def noting(command, **options):
+        commands.append(command)
+        return popen(command, **options)
 
     monkeypatch.setattr(subprocess, "Popen", noting)
+    monkeypatch.setattr(build, "_source", lambda parts: texts.append(write(parts)) or texts[-1])
     x = UOp.param(0, dtypes.f32, (3000,))
     uop_ir.compile(Graph.of([x], [x.apply(Op.EXP).reduce(Op.MAX)]), default_numerics="fast")
-    ((command, text),) = commands
-    assert "math.h" not in text
+    (command,), (text,) = commands, texts
+    assert "math.h" not in text and "uop_walk" not in text
     assert set(find_compiler().few_passes) <= set(command)
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from uop_ir import Context, Exporter, Op, Plan, Target
 from uop_render_c import cpu
 from uop_render_c.abi import EXTRA_OPS
-from uop_render_c.runtime.cache import build_ahead
+from uop_render_c.runtime.cache import building_ahead
 from uop_render_c.runtime.program import preparing_launcher
 
 
@@ -38,16 +39,22 @@ class _Renderer:
         from uop_render_c.codegen.draft import Draft
         from uop_render_c.codegen.source import portable_source
 
-        return portable_source(plan, context) if context.portable else Draft(plan, context).source()
+        return portable_source(plan, context) if context.portable else Draft(plan, context).source
 
-    def for_our_runtime(self, plan: Plan, context: Context, tell: Callable[[str], object]) -> str:
-        """The same source, compiled while it is written, so that `load` finds it in the cache."""
-        from uop_render_c.codegen.draft import Draft
+    @contextlib.contextmanager
+    def for_our_runtime(
+        self, make_plan: Callable[[], Plan], context: Context, tell: Callable[[str], object]
+    ) -> Iterator[str]:
+        """Gives the same source. After the `with` block, `load` finds its library in the cache.
 
-        draft = Draft(plan, context, tell)
-        with preparing_launcher():
-            build_ahead(draft.parts(), draft.source)
-        return draft.source()
+        The C compiler gets ready while the plan is made, and works while the source is written.
+        """
+        with preparing_launcher(), building_ahead(expect_little=True) as submit:
+            from uop_render_c.codegen.draft import Draft
+
+            draft = Draft(make_plan(), context, tell)
+            submit(draft.parts(), lambda: draft.source)
+            yield draft.source
 
 
 render = _Renderer()

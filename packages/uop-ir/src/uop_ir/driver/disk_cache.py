@@ -1,6 +1,6 @@
 """The folder in which stages keep their work from one process to the next.
 
-An entry is written in a folder of its own and renamed into place, so processes need no lock, and a
+An entry is written under a name of its own and renamed into place, so processes need no lock, and a
 killed one leaves no half-written entry. It ends with a seal, a hash of its name and contents, which
 is checked before use. So a damaged entry, or one under another's name, is the same as none.
 """
@@ -74,20 +74,23 @@ class DiskCache:
 
     def write(self, name: str, contents: bytes) -> None:
         """Keep `contents`, if there is room. They start the file `folder / name`."""
-        with contextlib.suppress(OSError), self.workspace() as workspace:
-            (workspace / name).write_bytes(contents + _seal(name, contents))
-            (workspace / name).replace(self.folder / name)
+        with contextlib.suppress(OSError):
+            draft = self._unused_path()
+            try:
+                draft.write_bytes(contents + _seal(name, contents))
+                draft.replace(self.folder / name)
+            finally:
+                draft.unlink(missing_ok=True)
             if self._add_to_tally(len(contents) + _SEAL_BYTES) > self.limit:
                 self._trim(int(self.limit * (1 - SPARE_SHARE)))
 
     @contextlib.contextmanager
     def workspace(self) -> Iterator[Path]:
         """An empty folder on the cache's disk, for a `with` block. Raises `OSError` if none."""
-        self._make_private()
+        path = self._unused_path()
         self._remove_abandoned()
-        path = self.folder / "work" / os.urandom(8).hex()
         try:
-            path.mkdir(parents=True)
+            path.mkdir()
             yield path
         finally:
             shutil.rmtree(path, ignore_errors=True)
@@ -104,6 +107,11 @@ class DiskCache:
         """Remove every entry that can be removed."""
         self._trim(-1)
         self._remove_abandoned()
+
+    def _unused_path(self) -> Path:
+        self._make_private()
+        (work := self.folder / "work").mkdir(exist_ok=True)
+        return work / os.urandom(8).hex()
 
     def _make_private(self) -> None:
         """Make the folder, or raise `OSError` unless it is ours and closed to everybody else."""
@@ -145,7 +153,7 @@ class DiskCache:
         for path in self.folder.glob("work/*"):
             with contextlib.suppress(OSError):
                 if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
-                    shutil.rmtree(path)
+                    (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
 
 def _seal(name: str, contents: bytes) -> bytes:

@@ -10,6 +10,7 @@ compiled before, by any process, goes from the disk cache straight to the runtim
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -67,9 +68,7 @@ def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
     key = None if is_watched else plan_key(whole, context, chosen)
     with progress(wanted=debug < 3) as tell:
         recalled = recall(key, context) if key else None
-        plan, source, hazards = recalled or _plan_and_render(whole, context, tell)
-        if key and not recalled:
-            keep(key, Rendered(plan, source, hazards), context)
+        plan, source, hazards = recalled or _plan_and_render(whole, context, key, tell)
         if debug >= 4:
             print(source, file=sys.stderr)
         tell("waiting for the C compiler")
@@ -83,19 +82,32 @@ def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
     )
 
 
-def _plan_and_render(graph: Graph, context: Context, tell: Callable[[str], None]) -> Rendered:
-    tell("cutting the graph into kernels")
-    # Searching for races takes a tenth of a compile, so our own loops are left to the tests.
-    theirs = any(is_foreign(kind, settings()) for kind in ("kernelizer", "scheduler"))
-    races = theirs or not _ops_in(graph.roots).isdisjoint((Op.RANGE, Op.KERNEL))
-    plan, hazards = _plan(graph, context, races=races)
-    if settings().debug >= 3:
-        print(format_plan(plan), end="", file=sys.stderr)
-    tell(f"writing {len(plan.kernels)} kernels")
+def _plan_and_render(
+    graph: Graph, context: Context, key: str | None, tell: Callable[[str], None]
+) -> Rendered:
+    """The result is also kept on disk, if there is a `key` to keep it under."""
+
+    @functools.cache
+    def planned() -> tuple[Plan, tuple[Hazard, ...]]:
+        tell("cutting the graph into kernels")
+        # Searching for races takes a tenth of a compile, so our own loops are left to the tests.
+        theirs = any(is_foreign(kind, settings()) for kind in ("kernelizer", "scheduler"))
+        races = theirs or not _ops_in(graph.roots).isdisjoint((Op.RANGE, Op.KERNEL))
+        plan, hazards = _plan(graph, context, races=races)
+        if settings().debug >= 3:
+            print(format_plan(plan), end="", file=sys.stderr)
+        tell(f"writing {len(plan.kernels)} kernels")
+        return plan, hazards
+
     if is_foreign("renderer", settings()) or is_foreign("runtime", settings()):
+        plan, hazards = planned()
         return Rendered(plan, render_plan(plan, context), hazards)
-    # Our two last stages can overlap: the C compiler starts on the kernels that are written.
-    return Rendered(plan, stage("renderer").for_our_runtime(plan, context, tell), hazards)
+    # Our two last stages know each other, so the C compiler can work beside all of this.
+    with stage("renderer").for_our_runtime(lambda: planned()[0], context, tell) as source:
+        plan, hazards = planned()
+        if key:
+            keep(key, Rendered(plan, source, hazards), context)
+    return Rendered(plan, source, hazards)
 
 
 @_without_cycle_collection()

@@ -1,4 +1,4 @@
-/* From Python's arrays to a call of uop_run. It follows pool.c.
+/* From Python's arrays to a call of uop_run. It follows pool.c and run.h.
 
    Asking an array for its address costs a microsecond in Python, and a step has hundreds. So it is
    done here, by the stable part of Python's C API. program.py passes the functions in, which spares
@@ -36,6 +36,7 @@ static const struct python *const python = &uop_python;
 
 struct program {
   int (*run)(void *const *buffers, int64_t start, int64_t stop, const struct uop_host *host);
+  const struct uop_table *table; /* what to walk, if the library has no uop_run */
   const struct buffer *buffers;
   int64_t given, total, threads, scratch_offset, scratch_stride;
 };
@@ -76,7 +77,8 @@ static int launch(const struct program *program, void *arrays, char *arena, int6
     }
     struct pool_host host = {
         {spread, arena + program->scratch_offset}, program->threads, program->scratch_stride};
-    result = program->run(pointers, start, stop, &host.host);
+    result = program->run ? program->run(pointers, start, stop, &host.host)
+                          : uop_walk(program->table, pointers, start, stop, &host.host);
     python->take_gil(thread);
   }
   while (held) python->release_view(&views[--held]);

@@ -3,7 +3,7 @@
 A draft gives the same program in two forms. `source` is one file, for any runtime and for people.
 `parts` are for our own runtime: each holds one function with only the helpers that it needs, under
 a name made from its text. So a part is the same in every plan that has the kernel, and is compiled
-once for them all.
+once for them all. They leave out `uop_run`, since our runtime can walk the table itself.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from uop_ir import Context, Plan
 from uop_render_c.abi import CUT, SCHEDULED, Part, fixed_source
 from uop_render_c.codegen.effort import Effort
 from uop_render_c.codegen.function import Call, Function, each_call
 from uop_render_c.codegen.library import Library
-from uop_render_c.codegen.source import table, task
+from uop_render_c.codegen.source import entry_point, table, task
 
 
 class Draft:
@@ -27,14 +28,15 @@ class Draft:
         self._plan, self._context, self._tell = plan, context, tell
         self._library, self._abi = Library(context), fixed_source("abi.h")
         self._effort = Effort(plan, context.target)
-        self._source: str | None = None
+        self._pieces: list[str] = []
 
+    @cached_property
     def source(self) -> str:
-        """The whole file. It is written now, unless `parts` has run to its end."""
-        if self._source is None:
+        """The whole file. Its kernels are written now, unless `parts` has run to its end."""
+        if not self._pieces:
             list(self.parts())
-        assert self._source is not None
-        return self._source
+        code = CUT.join(self._pieces)
+        return f"{self._abi}\n{self._library.needs(code).with_includes()}\n{CUT}{code}"
 
     def parts(self) -> Iterator[Part]:
         calls: list[Call] = []
@@ -55,8 +57,7 @@ class Draft:
             # Functions with one text share their code, but each keeps its own count of iterations.
             renamed[function] = replace(function, name=name)
 
-        code = CUT.join([*pieces.values(), table(calls) + SCHEDULED])
-        self._source = f"{self._abi}\n{self._library.needs(code).with_includes()}\n{CUT}{code}"
+        self._pieces = [*pieces.values(), table(calls) + entry_point() + SCHEDULED]
         self._tell("waiting for the C compiler")
         calls = [call._replace(function=renamed[call.function]) for call in calls]
         yield Part((self._abi,), table(calls), is_scheduled=True, calls_libraries=False)

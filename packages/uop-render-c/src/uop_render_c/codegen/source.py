@@ -51,9 +51,10 @@ def task(function: Function) -> str:
 
 
 def table(calls: Sequence[Call]) -> str:
-    """`uop_run`, and the steps that it walks through."""
+    """The steps that `c/run.h` walks through. They are data alone."""
     functions = dict.fromkeys(call.function for call in calls)
     scratch = max((f.scratch_offsets[-1] for f in functions), default=0)
+    most_args = max((len(call.args) for call in calls), default=0)
     steps: list[str] = []
     args: list[int] = []
     for function, kernel, buffers in calls:
@@ -64,14 +65,23 @@ def table(calls: Sequence[Call]) -> str:
         [
             *dict.fromkeys(f"UOP_TASK({f.name}_task);" for f in functions),
             f"const int64_t uop_scratch_bytes = {scratch};",
-            f"enum {{ MOST_ARGS = {max((len(call.args) for call in calls), default=0) + 1} }};",
             f"static const int ARGS[] = {{\n{_wrapped([*args, -1])}\n}};",
             "static const struct uop_step STEPS[] = {",
             *steps,
-            f"  {{-1, {len(args)}, 0, 0}}\n}};\n",
-            fixed_source("run.h"),
+            f"  {{-1, {len(args)}, 0, 0}}\n}};",
+            f"const struct uop_table uop_table = {{STEPS, ARGS, {most_args}, {scratch}}};\n",
         ]
     )
+
+
+def entry_point() -> str:
+    """`uop_run`, which follows the table."""
+    return f"""
+{fixed_source("run.h")}
+int uop_run(void *const *buffers, int64_t start, int64_t stop, const struct uop_host *host) {{
+  return uop_walk(&uop_table, buffers, start, stop, host);
+}}
+"""
 
 
 # ---- Portable

@@ -39,6 +39,10 @@ class Build:
         self._reused: set[str] = set()
         self._libraries = self._compiler.no_libraries
 
+    def expect_little(self) -> None:
+        """Start the one command that most small plans take, before any part has come."""
+        self._jobs.start_early([*self._compiler.few_passes, *self._linking()])
+
     def add(self, part: Part) -> None:
         if part.calls_libraries:
             self._libraries = LIBRARIES
@@ -51,7 +55,8 @@ class Build:
     def close(self) -> None:
         """There are no more parts."""
         if not self._batches and _size(self._unsent) < BATCH_BYTES:
-            self._link([self._write("all.c", self._unsent)], self._unsent)  # in one command
+            flags = [*self._optimisation(self._unsent), *self._linking()]  # in one command
+            self._jobs.start_on(_source(self._unsent), flags)
         else:
             while self._unsent:
                 self._send(self._unsent_like(self._unsent[0]))
@@ -60,7 +65,7 @@ class Build:
         """Wait for the library, and give its path."""
         self._jobs.wait()
         if self._batches:
-            self._link(list(self._batches), [])
+            self._jobs.start(self._linking())
             for name, parts in self._batches.items():
                 self._keep(name, [part for part in parts if part.is_reusable])
             self._jobs.wait()
@@ -77,23 +82,15 @@ class Build:
         self._unsent = [part for part in self._unsent if part not in batch]
         name = entry_name(self._compiler, map(self._pointer, batch), ".o")
         self._batches[name] = batch
-        source = self._write(f"{len(self._batches)}.c", batch)
-        self._jobs.start([*self._optimisation(batch), "-c", source, "-o", name])
+        self._jobs.start_on(_source(batch), [*self._optimisation(batch), "-c", "-o", name])
 
-    def _link(self, inputs: Sequence[str], parts: Sequence[Part]) -> None:
-        inputs = [*inputs, *sorted(self._reused - set(inputs))]
-        flags = self._optimisation(parts)
-        self._jobs.start([*flags, "-shared", *inputs, "-o", "out.so", *self._libraries])
+    def _linking(self) -> list[str]:
+        objects = [*self._batches, *sorted(self._reused - set(self._batches))]
+        return ["-shared", *objects, "-o", "out.so", *self._libraries]
 
     def _optimisation(self, parts: Sequence[Part]) -> Sequence[str]:
         is_scheduled = all(part.is_scheduled for part in parts)
         return self._compiler.few_passes if is_scheduled else ()
-
-    def _write(self, name: str, parts: Sequence[Part]) -> str:
-        needs = dict.fromkeys(text for part in parts for text in part.needs)
-        text = "\n".join([*needs, *(part.text for part in parts), ""])
-        (self._jobs.folder / name).write_text(text, encoding="utf-8")
-        return name
 
     # ---- Objects in the cache
 
@@ -120,3 +117,8 @@ class Build:
 
 def _size(parts: Iterable[Part]) -> int:
     return sum(len(part.text) for part in parts)
+
+
+def _source(parts: Sequence[Part]) -> str:
+    needs = dict.fromkeys(text for part in parts for text in part.needs)
+    return "\n".join([*needs, *(part.text for part in parts), ""])

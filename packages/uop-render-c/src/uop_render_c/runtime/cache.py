@@ -17,6 +17,7 @@ from uop_render_c.runtime.build import Build, entry_name
 from uop_render_c.runtime.compiler import CompilerError, Jobs, find_compiler
 
 _FAILURES = (OSError, CompilerError)  # a full disk shows itself in either way
+_Submit = Callable[[Iterable[Part], Callable[[], str]], None]
 
 
 def library(source: str) -> ctypes.CDLL:
@@ -38,35 +39,47 @@ def library(source: str) -> ctypes.CDLL:
         ) from None
 
 
-def build_ahead(parts: Iterable[Part], source: Callable[[], str]) -> None:
-    """Compile `parts` as they come, and keep the library as that of `source()`, their sum.
+@contextlib.contextmanager
+def building_ahead(expect_little: bool) -> Iterator[_Submit]:
+    """Builds a library beside the `with` block, at whose end it is put in the cache.
 
-    This only fills the cache, so a failure is left for `library` to meet again and to report.
+    The block gets a function, to call once with the parts and with what then gives their sum. This
+    only fills the cache, so a failure is left for `library` to meet again and to report.
     """
-    if not (cache := DiskCache.current()).limit:
-        return
-    with contextlib.suppress(*_FAILURES), cache.workspace() as folder, _jobs(folder) as jobs:
-        build = Build(jobs, cache)
-        for part in parts:
-            build.add(part)
-        if cache.read(name := _name(source())) is None:
-            build.close()
-            cache.write(name, build.finish().read_bytes())
+    cache, build, name = DiskCache.current(), None, None
+
+    def submit(parts: Iterable[Part], source: Callable[[], str]) -> None:
+        nonlocal name
+        with contextlib.suppress(*_FAILURES):
+            if build:
+                for part in parts:
+                    build.add(part)
+                if cache.read(wanted := _name(source())) is None:
+                    build.close()
+                    name = wanted
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(*_FAILURES):
+            if cache.limit:
+                jobs = stack.enter_context(_jobs(stack.enter_context(cache.workspace())))
+                build = Build(jobs, cache)
+                if expect_little:
+                    build.expect_little()
+        yield submit
+        with contextlib.suppress(*_FAILURES):
+            if build and name:
+                cache.write(name, build.finish().read_bytes())
 
 
 @contextlib.contextmanager
 def building_meanwhile(source: str) -> Iterator[None]:
-    """Like `build_ahead`, for a small source, whose compiler runs beside the `with` block."""
-    cache, build = DiskCache.current(), None
+    """Like `building_ahead`, for a source that is written already."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(*_FAILURES):
-            if cache.limit and cache.read(name := _name(source)) is None:
-                jobs = stack.enter_context(_jobs(stack.enter_context(cache.workspace())))
-                build = _started(source, jobs, cache)
+        with contextlib.suppress(CompilerError):
+            if DiskCache.current().read(_name(source)) is None:
+                submit = stack.enter_context(building_ahead(expect_little=False))
+                submit(parts_of(source), lambda: source)
         yield
-        with contextlib.suppress(*_FAILURES):
-            if build:
-                cache.write(name, build.finish().read_bytes())
 
 
 def _name(source: str) -> str:
@@ -77,17 +90,13 @@ def _jobs(folder: Path) -> contextlib.closing[Jobs]:
     return contextlib.closing(Jobs(find_compiler(), folder))
 
 
-def _started(source: str, jobs: Jobs, cache: DiskCache) -> Build:
-    build = Build(jobs, cache)
-    for part in parts_of(source):
-        build.add(part)
-    build.close()
-    return build
-
-
 def _build_and_load(source: str, folder: Path, cache: DiskCache) -> ctypes.CDLL:
     with _jobs(folder) as jobs:
-        path = _started(source, jobs, cache).finish()
+        build = Build(jobs, cache)
+        for part in parts_of(source):
+            build.add(part)
+        build.close()
+        path = build.finish()
     # The loader knows a library by its path, and another source's may once have had this one.
     path = path.replace(folder / _name(source))
     loaded = ctypes.CDLL(str(path))

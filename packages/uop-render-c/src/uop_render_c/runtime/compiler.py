@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+import io
 import itertools
 import os
 import re
@@ -13,11 +14,12 @@ import shutil
 import signal
 import sys
 import time
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from uop_ir import UopError
 from uop_render_c import cpu
@@ -43,12 +45,18 @@ GCC_FEW_PASSES = (
     *("-Og", "-fmove-loop-invariants", "-fif-conversion", "-fexpensive-optimizations"),
     *("-fcaller-saves", "-fpeephole2", "-falign-loops", "-fira-loop-pressure"),
     *("-w", "-ftrack-macro-expansion=0"),  # nobody reads its warnings
+    "-fno-asynchronous-unwind-tables",  # and no exception passes through a kernel
 )
 LIBRARIES = ("-pthread", "-lm")
 NO_LIBRARIES = ("-nostdlib", "-fno-use-linker-plugin")
 
 MOST_JOBS = 8
 POLL_SECONDS = 0.002
+
+_EARLY_SOURCE = b'#include <stdint.h>\n#include "/dev/stdin"\n'
+# The pipes at which compilers wait. A forked child that kept one open would stall its compiler.
+_AWAITED: weakref.WeakSet[Any] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [pipe.close() for pipe in _AWAITED])
 
 
 class CompilerError(UopError):
@@ -60,7 +68,8 @@ class Compiler:
     """A command, with our flags for it. `identity` changes when the program behind it does.
 
     `few_passes` are further flags for kernels that are scheduled already, and `no_libraries` are
-    the linker's flags for code that calls only what every process has.
+    the linker's flags for code that calls only what every process has. One that `starts_early` can
+    be started before its source is written: see `Jobs.start_early`.
     """
 
     command: tuple[str, ...]
@@ -68,6 +77,7 @@ class Compiler:
     few_passes: tuple[str, ...]
     no_libraries: tuple[str, ...]
     identity: str
+    starts_early: bool = False
 
     @property
     def name(self) -> str:
@@ -82,9 +92,38 @@ class Jobs:
         self._queue: deque[Sequence[str]] = deque()
         self._running: dict[subprocess.Popen[bytes], Path] = {}  # each with the file of its output
         self._numbers = itertools.count()
+        self._early: tuple[Sequence[str], subprocess.Popen[bytes]] | None = None
+
+    def start_early(self, arguments: Sequence[str]) -> None:
+        """Start a run that is likely to be wanted, whose source `start_on` is to give later.
+
+        GCC takes as long to set itself up as to compile a small kernel. It does so on an idle core,
+        and then waits at an `#include` of its standard input. If we are killed, that input ends.
+        """
+        import subprocess
+
+        if self.compiler.starts_early and cpu.cores() > 1:
+            (self.folder / "early.c").write_bytes(_EARLY_SOURCE)
+            process = self._spawn(["early.c", *arguments], stdin=subprocess.PIPE)
+            self._early = (arguments, process)
+            _AWAITED.add(process.stdin)
+
+    def start_on(self, source: str, arguments: Sequence[str]) -> None:
+        """Like `start`, for a source that is given as text."""
+        if self._early and self._early[0] == arguments and (pipe := self._early[1].stdin):
+            self._early = None
+            with io.BufferedWriter(pipe) as stream:  # type: ignore[type-var]
+                stream.write(source.encode())
+        else:
+            name = f"{next(self._numbers)}.c"
+            (self.folder / name).write_text(source, encoding="utf-8")
+            self.start([name, *arguments])
 
     def start(self, arguments: Sequence[str]) -> None:
         """Run the compiler with these arguments, as soon as a core is free."""
+        if self._early:  # the guess was wrong
+            self._end([self._early[1]])
+            self._early = None
         self._queue.append(arguments)
         self.advance()
 
@@ -107,13 +146,17 @@ class Jobs:
 
     def close(self) -> None:
         """End whatever still runs, after an error or Ctrl-C."""
-        for process in self._running:
+        self._end(list(self._running))
+
+    def _end(self, processes: Sequence[subprocess.Popen[bytes]]) -> None:
+        for process in processes:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
-        for process in self._running:
-            process.wait()
+        for process in processes:
+            with process:  # which closes its input, and waits for it
+                self._running.pop(process, None)
 
-    def _spawn(self, arguments: Sequence[str]) -> None:
+    def _spawn(self, arguments: Sequence[str], stdin: int | None = None) -> subprocess.Popen[bytes]:
         import subprocess  # slow to import, and a warm cache never needs it
 
         log = self.folder / f"{next(self._numbers)}.log"
@@ -123,7 +166,8 @@ class Jobs:
                     [*self.compiler.command, *self.compiler.flags, *arguments],
                     cwd=self.folder,
                     env={**os.environ, "TMPDIR": str(self.folder)},
-                    stdin=subprocess.DEVNULL,
+                    stdin=stdin or subprocess.DEVNULL,
+                    bufsize=0,
                     stdout=output,
                     stderr=subprocess.STDOUT,
                     process_group=0,  # a compiler has children, which `close` must reach too
@@ -134,6 +178,7 @@ class Jobs:
                 raise CompilerError(
                     f"the C compiler `{name}` cannot run: {error.strerror}"
                 ) from None
+        return process
 
     def _failure(self, status: int, output: str) -> CompilerError:
         errors = [line for line in output.splitlines() if "error" in line.lower()]
@@ -179,7 +224,8 @@ def _describe(command: list[str], path: str | None, *files: str) -> Compiler:
     # Reading the C library takes the linker two thirds of its time. A user's flags may need it.
     is_plain = is_gcc and sys.platform == "linux" and len(command) == 1
     options = (flags, GCC_FEW_PASSES * is_gcc, NO_LIBRARIES if is_plain else LIBRARIES)
-    return Compiler(tuple(command), *options, repr((command, options, stamps, cpu.description())))
+    identity = repr((command, options, stamps, cpu.description()))
+    return Compiler(tuple(command), *options, identity, starts_early=is_plain)
 
 
 def _is_gcc(program: str) -> bool:

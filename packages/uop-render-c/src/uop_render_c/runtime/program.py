@@ -88,7 +88,7 @@ def _address(thing: Any) -> int:
 
 
 def _launcher_source() -> str:
-    return "\n".join(map(fixed_source, ("abi.h", "pool.c", "launch.c")))
+    return "\n".join(map(fixed_source, ("abi.h", "pool.c", "run.h", "launch.c")))
 
 
 @functools.cache
@@ -140,7 +140,8 @@ class _LoadedProgram:
 
     def __init__(self, plan: Plan, library: ctypes.CDLL, threads: int) -> None:
         _unload_with(self, library)
-        if not hasattr(library, "uop_run"):
+        run, table = (getattr(library, name, None) for name in ("uop_run", "uop_table"))
+        if run is None and table is None:
             raise StageError("the renderer's source defines no `uop_run`, which this runtime calls")
         self._kernels, self._paused = len(plan.kernels), _Holder()
         self._given = [storage for storage in plan.buffers if storage.slot is not None]
@@ -160,7 +161,7 @@ class _LoadedProgram:
             dtype = id(self._dtypes[k]) if k < given else 0
             rows += size_in_bytes(storage), storage.dtype.itemsize, offsets[k], written, dtype
         self._buffers = (ctypes.c_int64 * len(rows))(*rows)
-        pointers = map(_address, (library.uop_run, self._buffers))
+        pointers = map(_address, (run, table, self._buffers))
         counts = (given, len(plan.buffers), threads)
         fields = (*pointers, *counts, layout.scratch_offset, layout.scratch_stride)
         self._program = (ctypes.c_int64 * len(fields))(*fields)  # struct program
