@@ -43,8 +43,11 @@ def test_max_along_an_axis_is_no_pair():
         _, _predicted = grid().max(0)
     with raises(AttributeError, match="amax"):
         _ = grid().max(1).values
+    with warns(UserWarning, match="amax"):
+        ones(2) + 0.9 * grid().max(1)[0]
     top, bottom = grid().max(1)
-    together({top: 2, bottom: 5, grid().max(0)[1]: 4, grid().amax(dim=1)[0]: 2})
+    together({top: 2, bottom: 5, grid().amax(dim=1)[0]: 2, grid()[:1].max(1)[0]: 2})
+    assert grid().max(0)[1].item() == float(grid().max(0)[1]) == 4
 
 
 def test_a_dropout_rate_after_the_mask_does_not_make_attention_causal():

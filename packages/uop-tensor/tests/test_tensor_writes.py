@@ -1,5 +1,7 @@
 """Writing to tensors: every kind of index, views, histories, and no write that vanishes."""
 
+import runpy
+
 import numpy as np
 import pytest
 from pytest import raises, warns
@@ -124,10 +126,61 @@ def test_a_view_that_is_held_is_a_value_of_its_own():
     x = grid()
     row, rows, made = x[0], [x[1]], x[0].assign([7, 7, 7])
     row[1:].assign([8, 9])
-    row[0] = 5
     rows[0].assign([0, 0, 0])
-    rows[0][1] = 1
+    with warns(UserWarning, match="clone"):
+        row[0] = 5
+    with warns(UserWarning, match="clone"):
+        rows[0][1] = 1
     together({x: grid().numpy(), row: [5, 8, 9], rows[0]: [0, 1, 0], made: [7, 7, 7]})
+
+
+def test_a_view_of_what_is_no_longer_in_use_is_written_quietly():
+    whole = grid() + 1
+    flat, other = whole.flatten(), Tensor.zeros(4).reshape(2, 2)
+    flat[0] = other[0] = 9
+    together({flat: [9, 2, 3, 4, 5, 6], other: [[9, 9], [0, 0]]})
+
+
+def test_a_write_to_a_view_whose_result_is_only_realized_reaches_the_tensor():
+    x, p = grid(), param([1.0])
+    x[0].assign([7, 7, 7]).realize()
+    _ = x[1].assign([8, 8, 8])
+    p.data.assign([5]).realize()
+    together({x: [[7, 7, 7], [8, 8, 8]], p: [5]})
+
+
+def test_a_script_is_told_of_a_write_that_it_never_reads(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text("row = x[0]\nrow.assign(row * 0)\n")
+    with warns(UserWarning, match="never read"):
+        runpy.run_path(str(script), {"x": grid()}, "__main__")
+    script.write_text("def later(): return row\n" + script.read_text())
+    runpy.run_path(str(script), {"x": grid()}, "__main__")
+
+
+def test_a_last_increment_that_nobody_needs_is_quiet():
+    position = Tensor(0)
+    position += 1
+
+
+@both_ways
+def test_backward_tells_of_a_gradient_that_assign_cut_off(wrap):
+    w, v, average = param([2.0]), param([3.0]), Tensor([0.0])
+
+    def lost():
+        h = ones(1)
+        h.assign(h + w)
+        (h * v).sum().backward()
+
+    def averaged():
+        average.assign(average + (w - average) * 0.5)
+        (average * w).sum().backward()
+
+    with warns(UserWarning, match="no gradient") as caught:
+        wrap(lost)()
+    assert caught[0].filename == __file__
+    wrap(averaged)()
+    same(w.grad, [1])
 
 
 @both_ways

@@ -7,6 +7,8 @@ The gradients repeat parts of the forward pass, which hash-consing shares again 
 
 from __future__ import annotations
 
+import warnings
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +32,10 @@ from uop_tensor.engine.value import Recipe, Value, Walk, params_for
 from uop_tensor.errors import GradientError
 
 _recipes: StructureCache[Recipe] = StructureCache(256)
+
+# A value that `assign` gave to plain data -> the value before it, and the one with the history.
+_cuts: weakref.WeakKeyDictionary[Value, tuple[weakref.ref[Value], Value]]
+_cuts = weakref.WeakKeyDictionary()
 
 
 def _starts_history(value: Value) -> bool:
@@ -65,6 +71,8 @@ def gradients(
             found for tensor in targets.values() for found in gradients(outputs, seeds, [tensor])
         ]
     _check_history(walk, reached, targets)
+    if _cuts:
+        _check_cuts(walk, reached)
     if not targets:
         return []
     place = {x: k for k, x in enumerate(walk.inputs)}
@@ -137,6 +145,32 @@ def _check_history(walk: Walk, reached: list[Value], targets: dict[Value, Handle
             "backward: the loss does not depend on any tensor with requires_grad. Was it built "
             "under no_grad, detached, or built before the last update of its parameters?"
         )
+
+
+def note_cut(now: Value, old: Value, source: Value) -> None:
+    """Plain data was `old`, and is `now`: `source` without its history."""
+    _cuts.pop(old, None)
+    _cuts[now] = weakref.ref(old), source
+
+
+def _check_cuts(walk: Walk, reached: list[Value]) -> None:
+    """After `h.assign(h + x * w)` on plain data, a loss that uses `h` leaves `w` untrained.
+
+    A running average is cut in the same way, and rightly. But its parameters get their gradient
+    by another path, or the loss does not use it.
+    """
+    cuts = [cut for x in walk.inputs if (cut := _cuts.get(x))]
+    _cuts.clear()
+    trained = set(reached)
+    for old, source in cuts:
+        inputs = Walk([source], _starts_history).inputs
+        if old() in inputs and any(x.leaf and x.leaf.is_current for x in {*inputs} - trained):
+            warnings.warn(
+                "backward: the loss uses plain data that took no history from assign, so the "
+                "parameters behind it get no gradient. Write h = h + y or h[...] = y to keep the "
+                "history, or assign under no_grad to drop it",
+                stacklevel=5,
+            )
 
 
 def backward(

@@ -46,10 +46,26 @@ def _steps(code: CodeType) -> tuple[list[int], list[Step]]:
 
 
 def ahead(frame: FrameType) -> list[Step]:
-    """The instruction that `frame` is running, and the three after it."""
+    """The instruction that `frame` is running, and the five after it."""
     offsets, steps = _steps(frame.f_code)
     now = bisect.bisect_right(offsets, frame.f_lasti) - 1
-    return steps[now : now + 4]
+    return steps[now : now + 6]
+
+
+def method(step: Step) -> str | None:
+    """The name of the attribute or method that this instruction looks up."""
+    return step.argument if step.name in ("LOAD_ATTR", "LOAD_METHOD") else None
+
+
+def fate(frame: FrameType) -> Step:
+    """What is done with the result of this call. A `.realize()` on it only hands it on."""
+    later = [step for step in ahead(frame)[1:] if step.name != "PRECALL"]  # 3.11 calls in two
+    return later[2] if method(later[0]) == "realize" and len(later) > 2 else later[0]
+
+
+def holders(frame: FrameType, thing: object) -> list[str]:
+    """The variables of `frame` that hold `thing`."""
+    return [name for name, held in frame.f_locals.items() if held is thing]
 
 
 def stored(steps: list[Step]) -> list[str]:
@@ -59,11 +75,22 @@ def stored(steps: list[Step]) -> list[str]:
 
 def is_read_again(frame: FrameType, name: str, skip: int = 0) -> bool:
     """Whether the variable may be read before it is next set. The next `skip` stores are let by."""
-    return _is_read_again(frame.f_code, frame.f_lasti, name, skip)
+    code, names = frame.f_code, frame.f_globals
+    is_script = names.get("__name__") == "__main__" and names.get("__file__") == code.co_filename
+    is_private = name in code.co_varnames or (is_script and _only_at_top_level(code, name))
+    return _is_read_again(code, frame.f_lasti, name, skip, is_private)
+
+
+def _only_at_top_level(code: CodeType, name: str) -> bool:
+    """Whether `code` is a whole file, in which no function or class uses the variable."""
+    inner = [code]
+    for each in inner:
+        inner += [x for x in each.co_consts if isinstance(x, CodeType)]
+    return code.co_name == "<module>" and not any(name in x.co_names for x in inner[1:])
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_read_again(code: CodeType, offset: int, name: str, skip: int) -> bool:
+def _is_read_again(code: CodeType, offset: int, name: str, skip: int, is_private: bool) -> bool:
     if name in code.co_cellvars + code.co_freevars:
         return True
     offsets, steps = _steps(code)
@@ -80,4 +107,4 @@ def _is_read_again(code: CodeType, offset: int, name: str, skip: int) -> bool:
             seen.update(fresh)
             todo += fresh
     # Any other code may read a global, but hardly one that a loop sets anew on each turn.
-    return name not in code.co_varnames and not set_by_a_loop
+    return not is_private and not set_by_a_loop

@@ -20,6 +20,7 @@ from uop_tensor.ops import caller
 _INDICES = re.compile(
     r"^(_+|[ijk]|at|ix)$|ind|idx|ids?$|arg|pos|pred|label|cla?s|wh(ere|ich)", re.I
 )
+_READS = ("item", "numpy", "tolist")
 
 
 def warn(message: str) -> None:
@@ -62,19 +63,24 @@ def check_no_pair_is_expected(name: str, y: Any, frame: FrameType, by_keyword: b
     """PyTorch's `max(axis)` and `min(axis)` give `(values, indices)`, and ours the values `y`.
 
     Unpacking or indexing `y` would give its first rows instead. That is a fair thing to want, so
-    it takes a further sign: the variables' names, or PyTorch's keywords.
+    it takes a further sign: the variables' names, PyTorch's keywords, or that the row goes on
+    into other operations, where it would be broadcast unseen.
     """
     _, then, *later = caller.ahead(frame)
     advice = (
         f"{name}(axis) gives only the values, unlike PyTorch's. "
         f"Write a{name}(axis) for those, and arg{name}(axis) for the indices"
     )
-    if then.name in ("LOAD_ATTR", "LOAD_METHOD") and then.argument in ("values", "indices"):
+    if caller.method(then) in ("values", "indices"):
         raise AttributeError(advice)
     if (then.name, then.argument) == ("UNPACK_SEQUENCE", 2):
         if y.shape[:1] != (2,):
             raise ValueError(advice)
         if any(map(_INDICES.search, caller.stored(later)[1:2])):
             warn(advice)
-    elif by_keyword and later and later[0].name == "BINARY_SUBSCR" and then.argument in (0, 1):
-        warn(advice)
+    elif later[1:] and later[0].name == "BINARY_SUBSCR" and then.argument in (0, 1):
+        use = later[1]  # a call with it, such as `float` or `print`, counts as reading it
+        is_read = caller.method(use) in _READS or use.name in ("PRECALL", "CALL", "COMPARE_OP")
+        is_read |= not all(map(str.isidentifier, caller.stored([use])))  # a rewritten `assert`
+        if by_keyword or not (is_read or y.shape[:1] == (1,)):
+            warn(advice)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 LONGEST_CHAIN = 16  # or `x = x[1:]` in a loop would keep a link for every turn
 
 Move = Callable[["Tensor"], "Tensor"]
-How = Literal["assign", "index", "data"]
+How = Literal["assign", "index", "data", "augmented"]
 
 
 class Link(NamedTuple):
@@ -73,6 +73,10 @@ class _Probe:
     def __setitem__(self, index: int, counts: list[int]) -> None:
         counts.append(sys.getrefcount(self))
 
+    def __iadd__(self, counts: list[int]) -> _Probe:
+        counts.append(sys.getrefcount(self))
+        return self
+
     data = property(None, lambda self, counts: counts.append(sys.getrefcount(self)))
 
 
@@ -83,6 +87,9 @@ def reference_counts(x: Tensor, how: How) -> tuple[int, int]:
         _Probe()[0] = held[0] = counts
     elif how == "data":
         _Probe().data = held.data = counts
+    elif how == "augmented":  # which always has a variable
+        held += counts
+        counts *= 2
     else:
         counts = [_Probe().assign(), held.assign()]
     traced = sys.getrefcount(wrap(x._value)) - sys.getrefcount(_Probe()) if state.trace else 0

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from uop_tensor.engine import realize
-from uop_tensor.engine.backward import has_live_history
+from uop_tensor.engine.backward import has_live_history, note_cut
 from uop_tensor.engine.custom import with_backward
 from uop_tensor.engine.handle import Handle, point, stand_in, state, value_of
 from uop_tensor.errors import GradientError
@@ -40,15 +40,20 @@ def assign(self: Tensor, x: Any) -> Tensor:
     references = sys.getrefcount(self)
     new = _fitted(self, x)
     if _is_temporary(self, references, frame := sys._getframe(1), how="assign"):
-        then = caller.ahead(frame)[1].name
-        if then in _DROPPED:
+        then = caller.fate(frame)
+        if _is_dropped(then):
             _write(*_behind(self), ..., new)
-        elif then in _HANDED_ON and views.trace_back(self):
+        elif then.name in _HANDED_ON and views.trace_back(self):
             warn(f"assign changes only this temporary view, not the tensor behind it. {_ADVICE}")
-    if new.requires_grad and not state.no_grad and _is_activation(self):
+    if state.no_grad or not new.requires_grad:
+        realize.assign(self, new)
+    elif _is_activation(self):
         _keep_history(self, new)
     else:
+        old, source = value_of(self), value_of(new)
         realize.assign(self, new)
+        if old.leaf is None:
+            note_cut(value_of(self), old, source)
     return self
 
 
@@ -56,8 +61,10 @@ def setitem(x: Tensor, index: Any, value: Any) -> None:
     """`x[index] = value`, for any index that `x[index]` takes. The gradient follows."""
     references = sys.getrefcount(x)
     moves: list[views.Move] = []
-    if _is_temporary(x, references, sys._getframe(1), how="index"):
+    if _is_temporary(x, references, frame := sys._getframe(1), how="index"):
         x, moves = _behind(x)
+    if x._view and value_of(x).leaf is None:
+        _check_nothing_is_behind(x, frame)
     if value_of(x).leaf is not None and not state.no_grad and views.without_history not in moves:
         raise GradientError("set the elements of a parameter under no_grad, or through its data")
     _write(x, moves, index, value)
@@ -76,9 +83,10 @@ def augmented(method: Binary) -> Binary:
     """`x += y` makes a new tensor. But `p -= lr * p.grad` means the parameter, so that assigns."""
 
     def _in_place(x: Tensor, other: Operand) -> Tensor:
+        references = sys.getrefcount(x)
         result = method(x, other)
         if value_of(x).leaf is None:
-            _check_result_is_read(sys._getframe(1))
+            _check_result_is_read(x, references, sys._getframe(1))
             return result
         if not state.no_grad:
             raise GradientError("update a parameter with assign, or in place under no_grad")
@@ -104,23 +112,40 @@ def _is_temporary(x: Tensor, references: int, frame: FrameType, how: views.How) 
     unheld, held_once = views.reference_counts(x, how)
     if references > (held_once if x._view else unheld):
         return False
-    now, then = caller.ahead(frame)[:2]
-    if how != "assign" and not now.name.startswith("STORE"):
+    if how != "assign" and not caller.ahead(frame)[0].name.startswith("STORE"):
         return False  # a call by name, such as `setattr`, which the probe does not measure
     # Python 3.14 does not count the reference that a variable lends to a call.
-    names = [name for name, held in frame.f_locals.items() if held is x]
-    if not names:
+    if not (names := caller.holders(frame, x)):
         return references <= unheld
-    is_statement = how != "assign" or then.name in _DROPPED
+    is_statement = how == "data" or (how == "assign" and _is_dropped(caller.fate(frame)))
     if x._view and is_statement and not any(caller.is_read_again(frame, k) for k in names):
         warn(f"this changes only `{names[0]}`, a copy that is never read again. {_ADVICE}")
     return False
 
 
-def _check_result_is_read(frame: FrameType) -> None:
+def _is_dropped(then: caller.Step) -> bool:
+    return then.name in _DROPPED or caller.stored([then]) == ["_"]
+
+
+def _check_nothing_is_behind(x: Tensor, frame: FrameType) -> None:
+    """In PyTorch, `row = x[0]` and then `row[1] = 5` changes `x`, which matters if it is in use."""
+    if (found := views.trace_back(x)) is None:
+        return
+    code, names = frame.f_code, caller.holders(frame, found[0])
+    shared = code.co_varnames[: code.co_argcount]
+    if not names or any(k in shared or caller.is_read_again(frame, k) for k in names):
+        warn(
+            "this changes only a view, and not the tensor that it was taken from, as PyTorch "
+            f"would. {_ADVICE}. If a copy is what you mean, take the view with clone()"
+        )
+
+
+def _check_result_is_read(x: Tensor, references: int, frame: FrameType) -> None:
     """In `for e in averages: e *= 0.9`, the new tensor goes to `e`, and no further."""
     names = caller.stored(caller.ahead(frame)[1:2])
-    if names and not caller.is_read_again(frame, names[0], skip=1):
+    if not names or caller.is_read_again(frame, names[0], skip=1):
+        return
+    if x._view or references > views.reference_counts(x, "augmented")[1]:  # others hold the old one
         warn(
             f"this gives `{names[0]}` a new tensor, which is never read, and leaves the old one "
             f"as it was. To change that one, use {names[0]}.assign"
