@@ -4,8 +4,10 @@ import contextlib
 import gc
 import io
 import json
+import multiprocessing
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -227,20 +229,70 @@ def test_a_small_change_compiles_only_the_kernels_that_changed(monkeypatch):
     assert run([2.0, 3.0, 4.0, 5.0, 6.0]) == 5
 
 
-@pytest.mark.skipif(not cpu.vector_unit()[0], reason="needs vectors")
-def test_a_new_line_takes_one_command_with_no_header_and_few_passes(monkeypatch):
-    uop_ir.compile(scaled())  # the launcher is now built
-    commands, texts, popen, write = [], [], subprocess.Popen, build._source
+def starts_early():
+    return find_compiler().starts_early and cpu.cores() > 1
 
-    def noting(command, **options):
-        commands.append(command)
-        return popen(command, **options)
+
+@pytest.fixture
+def early_start():
+    if not starts_early():
+        pytest.skip("needs GCC on Linux, and two cores")
+    uop_ir.compile(scaled(5.0))  # the launcher is now built
+
+
+def while_planning(monkeypatch, act):
+    make = pipeline._plan
+    monkeypatch.setattr(pipeline, "_plan", lambda *a, **k: (act(), make(*a, **k))[1])
+
+
+def noting_commands(monkeypatch):
+    started, popen = [], subprocess.Popen
+
+    def noting(*arguments, **options):
+        started.append(popen(*arguments, **options))
+        return started[-1]
 
     monkeypatch.setattr(subprocess, "Popen", noting)
+    return started
+
+
+def test_ctrl_c_ends_the_compiler_that_waits_for_a_plan(monkeypatch, early_start):
+    started = noting_commands(monkeypatch)
+    while_planning(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        uop_ir.compile(scaled())
+    assert [process.returncode for process in started] == [-signal.SIGKILL]
+    assert not list(DiskCache.current().folder.glob("work/*"))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_stall_the_compiler_that_waits(monkeypatch, early_start):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    while_planning(monkeypatch, child.start)
+    try:
+        assert result(uop_ir.compile(scaled())) == [0, 2, 4, 6]
+        assert child.is_alive()
+    finally:
+        child.kill()
+        child.join()
+
+
+def test_a_linker_that_cannot_wait_costs_only_another_link(monkeypatch, early_start):
+    monkeypatch.setattr(build, "_EARLY_LINK", "-Wl,--no-such-option")
+    started = noting_commands(monkeypatch)
+    assert result(uop_ir.compile(scaled())) == [0, 2, 4, 6]
+    assert [process.returncode for process in started] == [0, 1, 0]
+
+
+@pytest.mark.skipif(not cpu.vector_unit()[0], reason="needs vectors")
+def test_a_new_line_is_compiled_once_with_no_header_and_few_passes(monkeypatch):
+    uop_ir.compile(scaled())  # the launcher is now built
+    started, texts, write = noting_commands(monkeypatch), [], build._source
     monkeypatch.setattr(build, "_source", lambda parts: texts.append(write(parts)) or texts[-1])
     x = UOp.param(0, dtypes.f32, (3000,))
     uop_ir.compile(Graph.of([x], [x.apply(Op.EXP).reduce(Op.MAX)]), default_numerics="fast")
-    (command,), (text,) = commands, texts
+    (command, *link), (text,) = [process.args for process in started], texts
+    assert len(link) == starts_early()
     assert "math.h" not in text and "uop_walk" not in text
     assert set(find_compiler().few_passes) <= set(command)
 

@@ -6,21 +6,31 @@ Starting a compiler costs as much as a small kernel, so parts are compiled in ba
 a batch is kept in the cache, with a pointer to it for each reusable part. A later library that has
 such a part links that object, and so compiles only what is new. The object's other functions come
 along unused.
+
+A small library is one batch, and then the tools take as long to start as to do their work. So each
+starts one step early, on the core that is idle: the compiler while Python makes the plan, and the
+linker while the compiler works. Each then waits for a file that is really a pipe from us.
 """
 
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from uop_ir import DiskCache
+from uop_render_c import cpu
 from uop_render_c.abi import Part
-from uop_render_c.runtime.compiler import LIBRARIES, Compiler, CompilerError, Jobs
+from uop_render_c.runtime.compiler import INPUT, LIBRARIES, Compiler, CompilerError, Jobs
 
 # Starting a compiler takes about as long as 6,000 bytes of kernels, so a batch is several times as
 # long. It is no longer than that, so that the first starts early and the last ends with the others.
 BATCH_BYTES = 24_000
+
+# The linker reads its list of the symbols to export before it opens any object.
+_EARLY_SOURCE = f'#include <stdint.h>\n#include "{INPUT}"\n'
+_EARLY_LINK, _EXPORT_ALL = f"-Wl,--version-script={INPUT},early.o", "{ global: *; };"
 
 
 def entry_name(compiler: Compiler, texts: Iterable[str], suffix: str) -> str:
@@ -38,10 +48,13 @@ class Build:
         self._batches: dict[str, Sequence[Part]] = {}  # by the name of the object that each makes
         self._reused: set[str] = set()
         self._libraries = self._compiler.no_libraries
+        self._numbers = itertools.count()
 
     def expect_little(self) -> None:
-        """Start the one command that most small plans take, before any part has come."""
-        self._jobs.start_early([*self._compiler.few_passes, *self._linking()])
+        """Get the compiler ready for a small batch of scheduled parts, before any has come."""
+        if self._compiler.starts_early and cpu.cores() > 1:
+            source = self._write(_EARLY_SOURCE)
+            self._jobs.start_early([*self._compiler.few_passes, "-c", source, "-o", "early.o"])
 
     def add(self, part: Part) -> None:
         if part.calls_libraries:
@@ -54,17 +67,27 @@ class Build:
 
     def close(self) -> None:
         """There are no more parts."""
-        if not self._batches and _size(self._unsent) < BATCH_BYTES:
-            flags = [*self._optimisation(self._unsent), *self._linking()]  # in one command
-            self._jobs.start_on(_source(self._unsent), flags)
-        else:
+        if self._batches or _size(self._unsent) >= BATCH_BYTES:
             while self._unsent:
                 self._send(self._unsent_like(self._unsent[0]))
+        elif self._jobs.is_paused and self._optimisation(self._unsent):
+            self._jobs.resume(_source(self._unsent))
+            self._jobs.start_early([_EARLY_LINK, *self._linking()])
+        else:  # in one command
+            source = self._write(_source(self._unsent))
+            self._jobs.start([*self._optimisation(self._unsent), source, *self._linking()])
 
     def finish(self) -> Path:
         """Wait for the library, and give its path."""
         self._jobs.wait()
-        if self._batches:
+        if self._jobs.is_paused:
+            try:
+                self._jobs.resume(_EXPORT_ALL)
+                self._jobs.wait()
+            except CompilerError:  # some linkers, such as gold, cannot read from a pipe
+                self._jobs.start(["early.o", *self._linking()])
+                self._jobs.wait()
+        elif self._batches:
             self._jobs.start(self._linking())
             for name, parts in self._batches.items():
                 self._keep(name, [part for part in parts if part.is_reusable])
@@ -82,7 +105,8 @@ class Build:
         self._unsent = [part for part in self._unsent if part not in batch]
         name = entry_name(self._compiler, map(self._pointer, batch), ".o")
         self._batches[name] = batch
-        self._jobs.start_on(_source(batch), [*self._optimisation(batch), "-c", "-o", name])
+        source = self._write(_source(batch))
+        self._jobs.start([*self._optimisation(batch), "-c", source, "-o", name])
 
     def _linking(self) -> list[str]:
         objects = [*self._batches, *sorted(self._reused - set(self._batches))]
@@ -91,6 +115,11 @@ class Build:
     def _optimisation(self, parts: Sequence[Part]) -> Sequence[str]:
         is_scheduled = all(part.is_scheduled for part in parts)
         return self._compiler.few_passes if is_scheduled else ()
+
+    def _write(self, source: str) -> str:
+        name = f"{next(self._numbers)}.c"
+        (self._jobs.folder / name).write_text(source, encoding="utf-8")
+        return name
 
     # ---- Objects in the cache
 

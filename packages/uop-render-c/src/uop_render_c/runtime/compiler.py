@@ -53,7 +53,7 @@ NO_LIBRARIES = ("-nostdlib", "-fno-use-linker-plugin")
 MOST_JOBS = 8
 POLL_SECONDS = 0.002
 
-_EARLY_SOURCE = b'#include <stdint.h>\n#include "/dev/stdin"\n'
+INPUT = "/dev/stdin"
 # The pipes at which compilers wait. A forked child that kept one open would stall its compiler.
 _AWAITED: weakref.WeakSet[Any] = weakref.WeakSet()
 os.register_at_fork(after_in_child=lambda: [pipe.close() for pipe in _AWAITED])
@@ -92,40 +92,34 @@ class Jobs:
         self._queue: deque[Sequence[str]] = deque()
         self._running: dict[subprocess.Popen[bytes], Path] = {}  # each with the file of its output
         self._numbers = itertools.count()
-        self._early: tuple[Sequence[str], subprocess.Popen[bytes]] | None = None
-
-    def start_early(self, arguments: Sequence[str]) -> None:
-        """Start a run that is likely to be wanted, whose source `start_on` is to give later.
-
-        GCC takes as long to set itself up as to compile a small kernel. It does so on an idle core,
-        and then waits at an `#include` of its standard input. If we are killed, that input ends.
-        """
-        import subprocess
-
-        if self.compiler.starts_early and cpu.cores() > 1:
-            (self.folder / "early.c").write_bytes(_EARLY_SOURCE)
-            process = self._spawn(["early.c", *arguments], stdin=subprocess.PIPE)
-            self._early = (arguments, process)
-            _AWAITED.add(process.stdin)
-
-    def start_on(self, source: str, arguments: Sequence[str]) -> None:
-        """Like `start`, for a source that is given as text."""
-        if self._early and self._early[0] == arguments and (pipe := self._early[1].stdin):
-            self._early = None
-            with io.BufferedWriter(pipe) as stream:  # type: ignore[type-var]
-                stream.write(source.encode())
-        else:
-            name = f"{next(self._numbers)}.c"
-            (self.folder / name).write_text(source, encoding="utf-8")
-            self.start([name, *arguments])
+        self._early: dict[subprocess.Popen[bytes], Path] = {}  # one at most
 
     def start(self, arguments: Sequence[str]) -> None:
         """Run the compiler with these arguments, as soon as a core is free."""
-        if self._early:  # the guess was wrong
-            self._end([self._early[1]])
-            self._early = None
+        _end(self._early)  # it was started in vain
         self._queue.append(arguments)
         self.advance()
+
+    def start_early(self, arguments: Sequence[str]) -> None:
+        """Start a run that sets itself up, and then waits to read `INPUT`, which `resume` gives.
+
+        If this process is killed meanwhile, the input ends, and so the run does too.
+        """
+        process, log = self._spawn(arguments, has_input=True)
+        self._early[process] = log
+        _AWAITED.add(process.stdin)
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether a run waits for `resume`."""
+        return bool(self._early)
+
+    def resume(self, text: str) -> None:
+        self._running |= self._early
+        pipe: Any = self._early.popitem()[0].stdin
+        # If the run has failed already, `advance` will report it.
+        with contextlib.suppress(BrokenPipeError), io.BufferedWriter(pipe) as stream:
+            stream.write(text.encode())
 
     def advance(self) -> None:
         """Check the runs that have ended, and start others in their place."""
@@ -134,7 +128,8 @@ class Jobs:
             if process.returncode:
                 raise self._failure(process.returncode, log.read_text(errors="replace"))
         while self._queue and len(self._running) < min(cpu.cores(), MOST_JOBS):
-            self._spawn(self._queue.popleft())
+            process, log = self._spawn(self._queue.popleft())
+            self._running[process] = log
 
     def wait(self) -> None:
         while self._running:
@@ -146,17 +141,12 @@ class Jobs:
 
     def close(self) -> None:
         """End whatever still runs, after an error or Ctrl-C."""
-        self._end(list(self._running))
+        _end(self._early)
+        _end(self._running)
 
-    def _end(self, processes: Sequence[subprocess.Popen[bytes]]) -> None:
-        for process in processes:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-        for process in processes:
-            with process:  # which closes its input, and waits for it
-                self._running.pop(process, None)
-
-    def _spawn(self, arguments: Sequence[str], stdin: int | None = None) -> subprocess.Popen[bytes]:
+    def _spawn(
+        self, arguments: Sequence[str], has_input: bool = False
+    ) -> tuple[subprocess.Popen[bytes], Path]:
         import subprocess  # slow to import, and a warm cache never needs it
 
         log = self.folder / f"{next(self._numbers)}.log"
@@ -166,25 +156,34 @@ class Jobs:
                     [*self.compiler.command, *self.compiler.flags, *arguments],
                     cwd=self.folder,
                     env={**os.environ, "TMPDIR": str(self.folder)},
-                    stdin=stdin or subprocess.DEVNULL,
+                    stdin=subprocess.PIPE if has_input else subprocess.DEVNULL,
                     bufsize=0,
                     stdout=output,
                     stderr=subprocess.STDOUT,
                     process_group=0,  # a compiler has children, which `close` must reach too
                 )
-                self._running[process] = log
             except OSError as error:
                 name = self.compiler.name
                 raise CompilerError(
                     f"the C compiler `{name}` cannot run: {error.strerror}"
                 ) from None
-        return process
+        return process, log
 
     def _failure(self, status: int, output: str) -> CompilerError:
         errors = [line for line in output.splitlines() if "error" in line.lower()]
         said = "\n".join(line[:200] for line in (errors or output.splitlines())[:5])
         message = f"the C compiler `{self.compiler.name}` failed with status {status}"
         return CompilerError(f"{message}:\n{said}" if said else message)
+
+
+def _end(processes: dict[subprocess.Popen[bytes], Path]) -> None:
+    for process in processes:
+        if process.returncode is None:  # otherwise its number may be another's by now
+            with contextlib.suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+    for process in list(processes):
+        with process:  # which closes its input, and waits for it
+            del processes[process]
 
 
 def find_compiler() -> Compiler:
