@@ -174,6 +174,21 @@ def test_a_stage_that_is_assigned_over_ours_is_called(monkeypatch):
     assert result(uop_ir.compile(scaled())) == [0, 2, 4, 6]
 
 
+def test_another_object_of_ours_that_is_assigned_over_a_stage_counts_as_swapped(monkeypatch):
+    variant = type(uop_kernelize.kernelize)()
+    variant.ops = frozenset()
+    assert key_of(scaled())
+    monkeypatch.setattr(uop_kernelize, "kernelize", variant)
+    assert key_of(scaled()) is None
+
+
+def test_a_process_whose_source_changed_under_it_recalls_nothing(monkeypatch, made):
+    uop_ir.compile(scaled())
+    monkeypatch.setattr(plan_key, "IMPORTED_AT", 0.0)  # as after an edit, and a reload
+    uop_ir.compile(scaled())
+    assert len(made) == 2
+
+
 def test_a_process_whose_source_changed_under_it_keeps_nothing(monkeypatch):
     assert key_of(scaled())
     monkeypatch.setattr(plan_key, "IMPORTED_AT", 0.0)

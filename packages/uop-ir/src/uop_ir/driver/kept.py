@@ -52,7 +52,8 @@ def keep(key: str, rendered: Rendered, context: Context) -> None:
 
 def recall(key: str, context: Context) -> Rendered | None:
     """What was kept under `key`, with an outline in place of the plan."""
-    if (stored := DiskCache.current().read(key)) is None:
+    # The key has our source as it first was, and an edited module may since have been reloaded.
+    if (stored := DiskCache.current().read(key)) is None or our_source_was_edited():
         return None
     entry = json.loads(zlib.decompress(stored))
     if not entry["verdicts"].items() <= _verdicts(context).items():

@@ -60,8 +60,14 @@ def is_foreign(kind: str, settings: Settings) -> bool:
     """Whether a stage is swapped, by a setting or by assigning to our name for it."""
     module, _, attribute = DEFAULTS[kind].partition(":")
     found = getattr(sys.modules.get(module), attribute, None)
-    home = str(getattr(found, "__module__", "")).partition(".")[0]
-    is_assigned = found is not None and (home not in _packages() or hasattr(found, "__wrapped__"))
+    # Ours is what a module of ours defines under this very name, and not a variant or a wrapper.
+    home = str(getattr(found, "__module__", ""))
+    is_ours = (
+        home.partition(".")[0] in _packages()
+        and getattr(sys.modules.get(home), attribute, None) is found
+        and not hasattr(found, "__wrapped__")
+    )
+    is_assigned = found is not None and not is_ours
     return getattr(settings, kind) != "default" or is_assigned
 
 
