@@ -66,7 +66,14 @@ CHANGES = [
     ("v = contextvars.ContextVar('v'); v.set(2)", "return x * v.get()", "v.set(3)"),
     ("v = threading.local(); v.k = 2", "return x * v.k", "v.k = 3"),
     ("os.environ['K'] = '2'", "return x * int(os.getenv('K'))", "os.environ['K'] = '3'"),
+    ("e = threading.Event()", "return x * e.is_set()", "e.set()"),
     # Attributes.
+    ("c = argparse.Namespace()", "return x * ('k' in c)", "c.k = 3"),
+    (
+        "from uop_tensor import nn; c = types.SimpleNamespace(a=Tensor(2.0, requires_grad=True))",
+        "return x * sum(nn.parameters(c))",
+        "c.b = Tensor(3.0, requires_grad=True)",
+    ),
     ("c = argparse.Namespace(k=2)", "return x * c.k", "c.k = 3"),
     ("c = types.SimpleNamespace(d=Box(k=2))", "return x * c.d.k", "c.d.k = 3"),
     ("c = Box(k=2); r = weakref.ref(c)", "return x * r().k", "c.k = 3"),

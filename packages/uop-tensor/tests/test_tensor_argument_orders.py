@@ -34,6 +34,10 @@ def test_pools_take_their_documented_arguments_by_position():
     together({peaks: [[[[4, 5], [7, 8]]]], means: [[[[2, 3.5], [6.5, 8]]]]})
 
 
+def test_an_adaptive_pool_keeps_the_size_that_is_none():
+    same(grid().adaptive_avg_pool2d((None, 1)), [[1], [4]])
+
+
 def test_max_along_an_axis_is_no_pair():
     with warns(UserWarning, match="argmax"):
         _values, _indices = grid().max(1)

@@ -253,3 +253,24 @@ def test_jit_warns_that_an_argument_loses_its_history():
     h = param([1.0]) * 2
     with warns(UserWarning, match="no history"):
         jit(lambda x: x.assign(x + 1))(h)
+
+
+@pytest.mark.parametrize("derive", [lambda w: w.T, lambda w: w * 0.1], ids=["tied", "scaled"])
+def test_backward_tells_of_a_weight_that_stopped_following_its_parameter(derive):
+    w, v = param(np.eye(2)), param([1.0, 2.0])
+    opt, weight = nn.SGD([w, v]), derive(w)
+    (v @ weight).sum().backward()
+    opt.step()
+    with warns(UserWarning, match="has not followed"):
+        (v @ weight).sum().backward()
+
+
+def test_a_state_or_a_snapshot_from_an_earlier_step_is_no_stale_weight():
+    w, h = param(np.eye(2)), ones(2)
+    opt, anchor = nn.SGD([w], lr=0.5), w * 1
+    for _ in range(2):
+        opt.zero_grad()
+        h = h @ w.T
+        (h.sum() + (w - anchor).square().sum()).backward()
+        opt.step()
+    same(w, [[0.5, -0.5], [-0.5, 0.5]])  # the second step's two gradients cancel

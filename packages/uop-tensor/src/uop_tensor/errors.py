@@ -1,5 +1,8 @@
 """The errors that are particular to tensors."""
 
+import inspect
+import warnings
+
 from uop_ir import UopError
 
 
@@ -17,3 +20,11 @@ class JitError(UopError, RuntimeError):
 
 class ExportError(UopError, RuntimeError):
     """Something that an exported function cannot do."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line: the innermost one that is outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("uop_tensor."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)

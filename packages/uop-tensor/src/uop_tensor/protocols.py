@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from uop_ir import DType, dtypes
 from uop_tensor.engine.handle import Handle, state, value_of
 from uop_tensor.engine.realize import read
+from uop_tensor.errors import warn
 from uop_tensor.foreign import array_of, to_dlpack
 from uop_tensor.ops.arithmetic import Binary, Operand
 from uop_tensor.ops.create import adopt
-from uop_tensor.ops.habits import warn
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor

@@ -7,7 +7,6 @@ The gradients repeat parts of the forward pass, which hash-consing shares again 
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -29,7 +28,7 @@ from uop_tensor.engine.origins import following
 from uop_tensor.engine.realize import begin_step, catch_up, has_failed, realize_soon
 from uop_tensor.engine.record import outputs_of, record
 from uop_tensor.engine.value import Recipe, Value, Walk, params_for
-from uop_tensor.errors import GradientError
+from uop_tensor.errors import GradientError, warn
 
 _recipes: StructureCache[Recipe] = StructureCache(256)
 
@@ -140,11 +139,43 @@ def _check_history(walk: Walk, reached: list[Value], targets: dict[Value, Handle
             "backward: a parameter was assigned or stepped after the loss was built; "
             "build the loss again"
         )
+    if stale:
+        _check_weights_follow(walk, targets)
     if not reached and not any(x.leaf is not None and not x.leaf.retired for x in walk.inputs):
         raise GradientError(
             "backward: the loss does not depend on any tensor with requires_grad. Was it built "
             "under no_grad, detached, or built before the last update of its parameters?"
         )
+
+
+def _check_weights_follow(walk: Walk, targets: dict[Value, Handle]) -> None:
+    """Warn of a `w.T` or a `w * 0.1` that was made before `w` was updated, and used after that.
+
+    A scaled copy may be meant as a snapshot, which it is taken for if `w` itself is trained.
+    """
+    trained = set(map(id, targets.values()))
+
+    def is_stale_weight(value: Value) -> bool:
+        src = walk.edges.get(value)
+        if not src or not isinstance(value.op, Recipe) or not (leaf := src[0].leaf):
+            return False
+        if not leaf.retired or (owner := leaf.owner()) is None:
+            return False
+        is_scaled = len(src) == 2 and not src[1].tracked and not src[1].type[1]
+        return value.op.outputs[0].op is uop_ir.Op.PERMUTE or (
+            is_scaled and id(owner) not in trained
+        )
+
+    for user, src in walk.edges.items():
+        if any(map(is_stale_weight, src)) and (
+            user.made_at >= state.last_run or has_live_history(user)
+        ):
+            warn(
+                "backward: the loss uses a weight that was computed from a parameter before that "
+                "was updated, and has not followed it. Compute it in each forward pass, or change "
+                "the parameter with assign. If the old value is what you mean, detach() it"
+            )
+            return
 
 
 def note_cut(now: Value, old: Value, source: Value) -> None:
@@ -165,11 +196,10 @@ def _check_cuts(walk: Walk, reached: list[Value]) -> None:
     for old, source in cuts:
         inputs = Walk([source], _starts_history).inputs
         if old() in inputs and any(x.leaf and x.leaf.is_current for x in {*inputs} - trained):
-            warnings.warn(
+            warn(
                 "backward: the loss uses plain data that took no history from assign, so the "
                 "parameters behind it get no gradient. Write h = h + y or h[...] = y to keep the "
-                "history, or assign under no_grad to drop it",
-                stacklevel=5,
+                "history, or assign under no_grad to drop it"
             )
 
 

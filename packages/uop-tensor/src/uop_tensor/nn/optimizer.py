@@ -16,13 +16,12 @@ from numpy.typing import NDArray
 
 from uop_ir import dtypes
 from uop_tensor.engine.modes import no_grad
-from uop_tensor.errors import JitError
+from uop_tensor.errors import JitError, warn
 from uop_tensor.internal import after_step, assume, host_data, take_step, trace_locals, tracing
 from uop_tensor.nn.state import RANDOM_STATE, host_attribute
 from uop_tensor.nn.variables import Formula, Variable
 from uop_tensor.nn.walk import HostValue, Stateful
 from uop_tensor.nn.weights import SUCCESSOR
-from uop_tensor.ops.habits import warn
 from uop_tensor.tensor import Tensor
 
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]

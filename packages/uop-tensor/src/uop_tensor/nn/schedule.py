@@ -18,11 +18,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from uop_tensor.errors import warn
 from uop_tensor.internal import after_step, trace_locals
 from uop_tensor.nn.optimizer import Hyperparameters, Optimizer
 from uop_tensor.nn.state import host_attribute
 from uop_tensor.nn.walk import HostValue, Stateful
-from uop_tensor.ops.habits import warn
 
 _in_use: WeakValueDictionary[int, Schedule] = WeakValueDictionary()  # by id, oldest first
 

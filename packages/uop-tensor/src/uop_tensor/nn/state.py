@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import UopError
+from uop_tensor.errors import warn
 from uop_tensor.foreign import array_of, is_pytorchs
 from uop_tensor.internal import adopt, commit, peek, random_state, set_random_state, tracing
 from uop_tensor.nn.layers import Linear
 from uop_tensor.nn.walk import HostValue, holders, walk
-from uop_tensor.ops.habits import warn
 from uop_tensor.tensor import Tensor
 
 

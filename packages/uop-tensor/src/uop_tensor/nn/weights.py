@@ -22,7 +22,7 @@ from uop_ir import DType
 from uop_tensor.engine.handle import Handle, point, state
 from uop_tensor.engine.realize import realize_soon
 from uop_tensor.engine.value import Leaf, Shape, Value, Walk
-from uop_tensor.ops.habits import warn
+from uop_tensor.errors import warn
 from uop_tensor.tensor import Tensor
 
 T = TypeVar("T", bound=Tensor | None)

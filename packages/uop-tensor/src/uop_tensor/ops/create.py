@@ -16,7 +16,7 @@ from uop_tensor.engine.handle import state
 from uop_tensor.engine.memory import Block, allocate
 from uop_tensor.engine.record import apply, interned, number, record
 from uop_tensor.engine.value import Shape, Value
-from uop_tensor.ops.habits import warn
+from uop_tensor.errors import warn
 from uop_tensor.ops.rules import check_dtype, positions, sizes_of
 
 if TYPE_CHECKING:

@@ -5,15 +5,14 @@ Each is given only where the mistake can be told from a right program, and says 
 
 from __future__ import annotations
 
-import inspect
 import re
-import warnings
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
+from uop_tensor.errors import warn
 from uop_tensor.ops import caller
 
 # What people call the second of `values, indices = x.max(1)`, and not the second of two maxima.
@@ -21,14 +20,6 @@ _INDICES = re.compile(
     r"^(_+|[ijk]|at|ix)$|ind|idx|ids?$|arg|pos|pred|label|cla?s|wh(ere|ich)", re.I
 )
 _READS = ("item", "numpy", "tolist")
-
-
-def warn(message: str) -> None:
-    """Warn at the user's own line: the innermost one that is outside this package."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("uop_tensor."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, UserWarning, stacklevel=level)
 
 
 def check_conv_order(name: str, kernel: Any, dilation: Any, by_position: Sequence[Any]) -> None:

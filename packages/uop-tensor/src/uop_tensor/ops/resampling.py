@@ -87,6 +87,9 @@ def _adaptive_pool(count: int) -> Callable[[Tensor, Size], Tensor]:
     def method(x: Tensor, output_size: Size) -> Tensor:
         if x.ndim < count or 0 in x.shape[-count:]:
             raise ValueError(f"{name}: {x.shape} does not end in {count} axes with elements")
+        if isinstance(output_size, Sequence) and len(output_size) == count:  # None keeps a size
+            pairs = zip(output_size, x.shape[-count:], strict=True)
+            output_size = [old if new is None else new for new, old in pairs]
         sizes = per_axis(name, "output_size", whole(output_size), count)
         return apply(_resample, (x,), tuple(_axes(x.shape, sizes)), "area", False, False)
 

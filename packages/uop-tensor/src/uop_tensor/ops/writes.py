@@ -16,10 +16,9 @@ from uop_tensor.engine import realize
 from uop_tensor.engine.backward import has_live_history, note_cut
 from uop_tensor.engine.custom import with_backward
 from uop_tensor.engine.handle import Handle, point, stand_in, state, value_of
-from uop_tensor.errors import GradientError
+from uop_tensor.errors import GradientError, warn
 from uop_tensor.ops import caller, views
 from uop_tensor.ops.arithmetic import Binary, Operand
-from uop_tensor.ops.habits import warn
 from uop_tensor.ops.patching import patched
 
 if TYPE_CHECKING:

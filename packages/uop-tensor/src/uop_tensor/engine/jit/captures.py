@@ -24,6 +24,7 @@ Link = tuple[Callable[[Any, Any], Any], Any, Any, Any]  # get(holder, key) is ch
 
 MOST_OBJECTS = 200_000  # the search stops here, nearest first
 _LIBRARIES = sys.stdlib_module_names | {"jax", "numpy", "pandas", "torch", "uop_ir"}
+_NAMESPACES = ("SimpleNamespace", "Namespace")  # of a library, but filled by the user
 
 
 class Reach:
@@ -68,7 +69,8 @@ class Reach:
 
 def _openings(thing: object) -> Iterator[Guard]:
     """Guards on where a model could gain a layer: a new attribute, a None or an empty container."""
-    if not isinstance(thing, Handle | type) and is_watched_class(type(thing)):
+    is_model = is_watched_class(type(thing)) or type(thing).__name__ in _NAMESPACES
+    if is_model and not isinstance(thing, Handle | type):
         table = own_attributes(thing) or {}
         yield Guard("the number of attributes", table.__len__, len(table))
         for name, x in table.items():
@@ -106,7 +108,7 @@ def _links(thing: Any) -> Iterator[Link]:
             yield from _items(vars(thing))
             yield from ((getitem, thing.__bases__, k, x) for k, x in enumerate(thing.__bases__))
     elif kind is not ModuleType and (
-        not _is_library(kind.__module__) or kind.__name__ in ("SimpleNamespace", "Namespace")
+        not _is_library(kind.__module__) or kind.__name__ in _NAMESPACES
     ):
         yield getitem, (kind,), 0, kind
         # The link holds the object's dict and not the object, which is thus free to go.

@@ -16,6 +16,7 @@ class Kind(Enum):
 
 _LENT = {"collections", "_collections_abc", "configparser", "contextlib", "dataclasses"}
 _LENT |= {"functools", "os", "queue", "random", "torch", "types", "weakref"}
+_LENT |= {"argparse", "threading"}
 _HANDED = {"checkpoint", "curves", "optimizer", "overview", "pytorch", "rules", "schedule"}
 _HANDED |= {"state", "variables", "walk"}
 _OURS = {"uop_data", "uop_ir", "uop_kernelize", "uop_render_c", "uop_tensor"}
