@@ -168,7 +168,8 @@ def test_backward_tells_of_a_gradient_that_assign_cut_off(wrap):
     w, v, average = param([2.0]), param([3.0]), Tensor([0.0])
 
     def lost():
-        h = ones(1)
+        h = Tensor.zeros(1)
+        h.assign(h + w)
         h.assign(h + w)
         (h * v).sum().backward()
 
@@ -244,6 +245,7 @@ def test_state_takes_no_history_from_assign():
     w = param([1.0])
     state, average = Tensor([0.0]), w.clone()
     state.assign(w * 2)
+    assert not w.clone().assign(w).requires_grad
     w.assign([3.0])
     average.assign(average * 0.5 + w * 0.5)
     assert not state.requires_grad and not average.requires_grad
@@ -274,3 +276,15 @@ def test_a_state_or_a_snapshot_from_an_earlier_step_is_no_stale_weight():
         (h.sum() + (w - anchor).square().sum()).backward()
         opt.step()
     same(w, [[0.5, -0.5], [-0.5, 0.5]])  # the second step's two gradients cancel
+
+
+def test_one_loss_may_serve_two_optimizers_and_data_may_follow_a_gradient():
+    w, v, x = param(np.eye(2)), param([1.0, 1.0]), Tensor([1.0, 1.0])
+    loss = (v @ w.T).sum()
+    loss.backward([w])
+    nn.SGD([w]).step()
+    loss.backward([v])
+    x.assign(x + v * 2)
+    w.grad = None
+    (x @ w).sum().backward()
+    together({v.grad: [1, 1], w.grad: [[3, 3], [3, 3]]})

@@ -32,9 +32,15 @@ from uop_tensor.errors import GradientError, warn
 
 _recipes: StructureCache[Recipe] = StructureCache(256)
 
-# A value that `assign` gave to plain data -> the value before it, and the one with the history.
-_cuts: weakref.WeakKeyDictionary[Value, tuple[weakref.ref[Value], Value]]
-_cuts = weakref.WeakKeyDictionary()
+
+class _Cut(NamedTuple):
+    """Plain data that was `first` before anything was added to it, and is now `source`."""
+
+    first: Value
+    source: Value
+
+
+_cuts: weakref.WeakKeyDictionary[Value, _Cut] = weakref.WeakKeyDictionary()  # by the new value
 
 
 def _starts_history(value: Value) -> bool:
@@ -155,11 +161,11 @@ def _check_weights_follow(walk: Walk, targets: dict[Value, Handle]) -> None:
     """
     trained = set(map(id, targets.values()))
 
-    def is_stale_weight(value: Value) -> bool:
+    def is_stale_weight(value: Value, user: Value) -> bool:
         src = walk.edges.get(value)
         if not src or not isinstance(value.op, Recipe) or not (leaf := src[0].leaf):
             return False
-        if not leaf.retired or (owner := leaf.owner()) is None:
+        if not leaf.retired or value.made_at == user.made_at or (owner := leaf.owner()) is None:
             return False
         is_scaled = len(src) == 2 and not src[1].tracked and not src[1].type[1]
         return value.op.outputs[0].op is uop_ir.Op.PERMUTE or (
@@ -167,40 +173,51 @@ def _check_weights_follow(walk: Walk, targets: dict[Value, Handle]) -> None:
         )
 
     for user, src in walk.edges.items():
-        if any(map(is_stale_weight, src)) and (
+        if any(is_stale_weight(x, user) for x in src) and (
             user.made_at >= state.last_run or has_live_history(user)
         ):
             warn(
                 "backward: the loss uses a weight that was computed from a parameter before that "
                 "was updated, and has not followed it. Compute it in each forward pass, or change "
-                "the parameter with assign. If the old value is what you mean, detach() it"
+                "the parameter with weight.assign(...). To keep an old value, detach() it"
             )
             return
 
 
 def note_cut(now: Value, old: Value, source: Value) -> None:
-    """Plain data was `old`, and is `now`: `source` without its history."""
-    _cuts.pop(old, None)
-    _cuts[now] = weakref.ref(old), source
+    """Plain data was `old`, and is `now`: `source` without its history.
+
+    Only a sum is noted. A note keeps `old` alive, and a KV cache must be free to reuse its memory.
+    """
+    earlier = _cuts.pop(old, None) if _cuts else None
+    is_sum = isinstance(source.op, Recipe) and source.op.outputs[0].op is uop_ir.Op.ADD
+    if is_sum and old in source.src:
+        _cuts[now] = _Cut(earlier.first if earlier else old, source)
 
 
 def _check_cuts(walk: Walk, reached: list[Value]) -> None:
     """After `h.assign(h + x * w)` on plain data, a loss that uses `h` leaves `w` untrained.
 
-    A running average is cut in the same way, and rightly. But its parameters get their gradient
-    by another path, or the loss does not use it.
+    State, such as a running average, is cut in the same way, and rightly. But its parameters get
+    their gradient by another path, or the loss does not use it, or it did not begin as a result
+    or as the zeros of a sum.
     """
     cuts = [cut for x in walk.inputs if (cut := _cuts.get(x))]
     _cuts.clear()
     trained = set(reached)
-    for old, source in cuts:
+    for first, source in cuts:
         inputs = Walk([source], _starts_history).inputs
-        if old() in inputs and any(x.leaf and x.leaf.is_current for x in {*inputs} - trained):
+        is_lost = any(x.leaf and x.leaf.is_current for x in {*inputs} - trained)
+        if is_lost and _is_result_or_zeros(first):
             warn(
                 "backward: the loss uses plain data that took no history from assign, so the "
                 "parameters behind it get no gradient. Write h = h + y or h[...] = y to keep the "
                 "history, or assign under no_grad to drop it"
             )
+
+
+def _is_result_or_zeros(x: Value) -> bool:
+    return isinstance(x.op, Recipe) or (x.block is not None and not x.block.array.any())
 
 
 def backward(

@@ -44,7 +44,7 @@ def assign(self: Tensor, x: Any) -> Tensor:
             _write(*_behind(self), ..., new)
         elif then.name in _HANDED_ON and views.trace_back(self):
             warn(f"assign changes only this temporary view, not the tensor behind it. {_ADVICE}")
-    if state.no_grad or not new.requires_grad:
+    if state.no_grad or not new.requires_grad or _is_snapshot_of(self, new):
         realize.assign(self, new)
     elif _is_activation(self):
         _keep_history(self, new)
@@ -109,6 +109,8 @@ def _fitted(x: Tensor, new: Any) -> Tensor:
 def _is_temporary(x: Tensor, references: int, frame: FrameType, how: views.How) -> bool:
     """Whether nobody holds `x`. If just one variable does, and is never read again, this warns."""
     unheld, held_once = views.reference_counts(x, how)
+    if sys.version_info >= (3, 14) and frame.f_code.co_name == "<module>":
+        held_once += 1  # a global is counted when it is passed, unlike the probe's variable
     if references > (held_once if x._view else unheld):
         return False
     if how != "assign" and not caller.ahead(frame)[0].name.startswith("STORE"):
@@ -175,6 +177,12 @@ def _write(x: Tensor, moves: Sequence[views.Move], index: Any, value: Any) -> No
 def _keep_history(x: Tensor, new: Tensor) -> None:
     value = value_of(new)
     point(stand_in(x), value.part(0, value.type, True))
+
+
+def _is_snapshot_of(x: Tensor, parameter: Tensor) -> bool:
+    """`target = p.clone()` and then `target.assign(p)` keeps a copy, even before the first step."""
+    value = value_of(parameter)
+    return value.leaf is not None and value_of(x).src[:1] == (value,)
 
 
 def _is_activation(x: Tensor) -> bool:
