@@ -138,3 +138,14 @@ def test_a_mistake_in_backward_is_named(backward, message):
     Wrong.backward = staticmethod(lambda ctx, g: backward(g))
     with raises(GradientError, match=f"Wrong.backward.*{message}"):
         Wrong.apply(param([1.0, 2.0]))
+
+
+def test_grad_of_a_function_takes_a_dict_and_passes_on_a_second_result():
+    def loss(weights, x):
+        y = weights["w"] * x + weights["b"][0]
+        return (y * y).sum(), {"y": y}
+
+    weights = {"w": Tensor([2.0]), "b": [Tensor([1.0])]}
+    slopes, aux = grad(loss, has_aux=True)(weights, Tensor([3.0]))
+    assert (slopes["w"].item(), slopes["b"][0].item(), aux["y"].item()) == (42, 14, 7)
+    assert not aux["y"].requires_grad

@@ -159,7 +159,13 @@ def test_a_script_is_told_of_a_write_that_it_never_reads(tmp_path):
 
 
 def test_a_last_increment_that_nobody_needs_is_quiet():
+    def advance(x):
+        x += 1
+        return x
+
     position = Tensor(0)
+    advance(position)
+    same(position, 0)
     position += 1
 
 
@@ -288,3 +294,18 @@ def test_one_loss_may_serve_two_optimizers_and_data_may_follow_a_gradient():
     w.grad = None
     (x @ w).sum().backward()
     together({v.grad: [1, 1], w.grad: [[3, 3], [3, 3]]})
+
+
+def test_a_helper_that_returns_the_view_to_nobody_gets_a_warning():
+    def fill(t):
+        t.assign(t * 0)
+        return t
+
+    def halve(t):
+        return t.assign(t / 2)
+
+    p = param([2.0])
+    for helper in (fill, halve):
+        with warns(UserWarning, match="never read"):
+            helper(p.data)
+    together({fill(p.data): [0], halve(p.data): [1], p: [2]})

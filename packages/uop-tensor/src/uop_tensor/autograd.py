@@ -9,6 +9,7 @@ from typing import Any, overload
 from uop_tensor.engine.backward import gradients, has_live_history
 from uop_tensor.engine.custom import with_backward
 from uop_tensor.engine.handle import expect_tensor, stand_in, state, value_of
+from uop_tensor.engine.jit.trees import map_leaves
 from uop_tensor.engine.modes import no_grad
 from uop_tensor.errors import GradientError, JitError
 from uop_tensor.tensor import Tensor
@@ -29,7 +30,9 @@ def grad(
 
 
 @overload
-def grad(outputs: Callable[..., Tensor], *, argnums: int | Sequence[int] = 0) -> Any: ...
+def grad(
+    outputs: Callable[..., Any], *, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Any: ...
 
 
 def grad(
@@ -41,6 +44,7 @@ def grad(
     *,
     allow_unused: bool = False,
     argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
 ) -> Any:
     """The gradient of `outputs` for each of `inputs`, in a tuple. No `.grad` changes.
 
@@ -48,9 +52,10 @@ def grad(
     the results can be differentiated. With `allow_unused`, an input that plays no part gets None.
 
     `grad(f)`, of a function, is the function that gives f's gradient for the arguments `argnums`.
+    Each may be a list or a dict of tensors. With `has_aux`, f's second result is passed on.
     """
     if callable(outputs):
-        return _derivative(outputs, argnums if inputs is None else inputs)
+        return _derivative(outputs, argnums if inputs is None else inputs, has_aux)
     ys, xs = _listed(outputs), _listed(inputs)
     seeds = [None] * len(ys) if grad_outputs is None else _listed(grad_outputs)
     if len(seeds) != len(ys):
@@ -69,33 +74,45 @@ def _listed(tensors: Any) -> list[Any]:
     return [tensors] if tensors is None or isinstance(tensors, Tensor) else list(tensors)
 
 
-def _derivative(function: Callable[..., Tensor], argnums: int | Sequence[int]) -> Any:
+def _derivative(function: Callable[..., Any], argnums: int | Sequence[int], has_aux: bool) -> Any:
     chosen = [argnums] if isinstance(argnums, int) else argnums
 
     @functools.wraps(function)
     def derivative(*args: Any, **named: Any) -> Any:
-        given, outside = list(args), state.no_grad
+        given, outside, xs = list(args), state.no_grad, list[Tensor]()
+
+        def own(x: Tensor) -> Tensor:
+            """A tensor of its own, so that other uses of the argument do not count."""
+            expect_tensor(x, "grad: an argument to differentiate by")
+            xs.append(x.clone() if _is_live(x) else x.detach().requires_grad_())
+            return xs[-1]
+
         try:
             state.no_grad = []
-            for k in chosen:  # a tensor of its own, so that other uses of the argument do not count
-                x = expect_tensor(args[k], f"grad: argument {k}")
-                given[k] = x.clone() if _is_live(x) else x.detach().requires_grad_()
-            y = expect_tensor(function(*given, **named), "grad: the function's result")
+            for k in chosen:
+                given[k] = map_leaves(args[k], own)
+            result = function(*given, **named)
         finally:
             state.no_grad = outside
-        xs = [given[k] for k in chosen]
-        if y.requires_grad:
+        if has_aux and not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError("grad: with has_aux, the function must return a pair (loss, aux)")
+        y = result[0] if has_aux else result
+        if expect_tensor(y, "grad: the function's result").requires_grad:
             slopes = [found.gradient for found in gradients([y], [None], xs)]
         else:
             slopes = [x.zeros_like() for x in xs]
-        for x in xs:
-            x.requires_grad = (
-                False  # so that only the caller's parameters give the slopes a history
-            )
-        slopes = [slope if _is_live(slope) else slope.detach() for slope in slopes]
-        return slopes[0] if isinstance(argnums, int) else tuple(slopes)
+        for x in xs:  # so that only the caller's parameters give the slopes a history
+            x.requires_grad = False
+        in_order = map(_without_dead_history, slopes)
+        found = tuple(map_leaves(given[k], lambda _: next(in_order)) for k in chosen)
+        answer = found[0] if isinstance(argnums, int) else found
+        return (answer, map_leaves(result[1], _without_dead_history)) if has_aux else answer
 
     return derivative
+
+
+def _without_dead_history(x: Any) -> Any:
+    return x.detach() if isinstance(x, Tensor) and not _is_live(x) else x
 
 
 def _is_live(x: Tensor) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import bisect
 import dis
 import functools
+import inspect
 import re
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -74,13 +75,27 @@ def stored(steps: list[Step]) -> list[str]:
 
 
 def is_read_again(frame: FrameType, name: str, skip: int = 0) -> bool:
-    """Whether the variable may be read before it is next set. The next `skip` stores are let by."""
+    """Whether the variable may be read before it is next set. The next `skip` stores are let by.
+
+    If there are none to let by, returning it does not count when the caller drops the result.
+    """
     code, names = frame.f_code, frame.f_globals
     is_script = names.get("__name__") == "__main__" and names.get("__file__") == code.co_filename
     is_private = name in code.co_varnames or (is_script and _only_at_top_level(code, name))
-    return _is_read_again(code, frame.f_lasti, name, skip, is_private)
+    return _is_read_again(
+        code, frame.f_lasti, name, skip, is_private, not skip and is_called_as_statement(frame)
+    )
 
 
+def is_called_as_statement(frame: FrameType) -> bool:
+    """Whether what this function returns will be dropped."""
+    outer = frame.f_back
+    if outer is None or frame.f_code.co_flags & inspect.CO_GENERATOR:
+        return False
+    return [step.name for step in ahead(outer) if step.name != "PRECALL"][1:2] == ["POP_TOP"]
+
+
+@functools.lru_cache(maxsize=1024)
 def _only_at_top_level(code: CodeType, name: str) -> bool:
     """Whether `code` is a whole file, in which no function or class uses the variable."""
     inner = [code]
@@ -90,7 +105,9 @@ def _only_at_top_level(code: CodeType, name: str) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_read_again(code: CodeType, offset: int, name: str, skip: int, is_private: bool) -> bool:
+def _is_read_again(
+    code: CodeType, offset: int, name: str, skip: int, is_private: bool, returns_in_vain: bool
+) -> bool:
     if name in code.co_cellvars + code.co_freevars:
         return True
     offsets, steps = _steps(code)
@@ -99,7 +116,7 @@ def _is_read_again(code: CodeType, offset: int, name: str, skip: int, is_private
     for k in todo:
         uses = steps[k].uses[skip:] if k == start else steps[k].uses
         first = next((verb for verb, variable in uses if variable == name), None)
-        if first == "LOAD":
+        if first == "LOAD" and not (returns_in_vain and steps[k + 1].name == "RETURN_VALUE"):
             return True
         set_by_a_loop |= first is not None and k < start
         if first is None:

@@ -118,7 +118,7 @@ def _is_temporary(x: Tensor, references: int, frame: FrameType, how: views.How) 
     # Python 3.14 does not count the reference that a variable lends to a call.
     if not (names := caller.holders(frame, x)):
         return references <= unheld
-    is_statement = how == "data" or (how == "assign" and _is_dropped(caller.fate(frame)))
+    is_statement = how == "data" or (how == "assign" and _is_result_unused(frame))
     if x._view and is_statement and not any(caller.is_read_again(frame, k) for k in names):
         warn(f"this changes only `{names[0]}`, a copy that is never read again. {_ADVICE}")
     return False
@@ -126,6 +126,12 @@ def _is_temporary(x: Tensor, references: int, frame: FrameType, how: views.How) 
 
 def _is_dropped(then: caller.Step) -> bool:
     return then.name in _DROPPED or caller.stored([then]) == ["_"]
+
+
+def _is_result_unused(frame: FrameType) -> bool:
+    then = caller.fate(frame)
+    is_returned = then.name == "RETURN_VALUE"
+    return caller.is_called_as_statement(frame) if is_returned else _is_dropped(then)
 
 
 def _check_nothing_is_behind(x: Tensor, frame: FrameType) -> None:
@@ -143,10 +149,10 @@ def _check_nothing_is_behind(x: Tensor, frame: FrameType) -> None:
 
 def _check_result_is_read(x: Tensor, references: int, frame: FrameType) -> None:
     """In `for e in averages: e *= 0.9`, the new tensor goes to `e`, and no further."""
+    if not x._view and references <= views.reference_counts(x, "augmented")[1]:
+        return  # nobody else holds the old one
     names = caller.stored(caller.ahead(frame)[1:2])
-    if not names or caller.is_read_again(frame, names[0], skip=1):
-        return
-    if x._view or references > views.reference_counts(x, "augmented")[1]:  # others hold the old one
+    if names and not caller.is_read_again(frame, names[0], skip=1):
         warn(
             f"this gives `{names[0]}` a new tensor, which is never read, and leaves the old one "
             f"as it was. To change that one, use {names[0]}.assign"
