@@ -101,6 +101,14 @@ def test_a_kept_plan_can_be_read_and_profiled_under_any_settings(made, capsys):
     assert len(made) == 2
 
 
+def test_making_a_kept_plan_again_is_no_part_of_a_timed_run(made):
+    uop_ir.compile(scaled())
+    with uop_ir.options(debug=2):
+        compiled = uop_ir.compile(scaled())
+    assert len(made) == 2
+    assert (result(compiled), len(made)) == ([0, 2, 4, 6], 2)
+
+
 def test_a_kept_plan_has_its_faults_its_constants_and_its_checks(made):
     index = UOp.param(0, dtypes.i64, (1,))
 

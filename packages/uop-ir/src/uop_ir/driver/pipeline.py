@@ -77,6 +77,8 @@ def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
         raise broke(describe("runtime"), "the result has a `run` method", f"{program!r:.200}")
     runtime = describe("runtime")
     full: Any = PlanOnDemand(plan, lambda: _plan_again(whole, context)) if recalled else plan
+    if recalled and debug >= 2:  # The first run would need it, and would then seem slow.
+        full = full.make()
     return Compiled(
         graph, full, source, program, context, hazards, constants, debug, runtime, chosen
     )
@@ -107,6 +109,7 @@ def _plan_and_render(
         plan, hazards = planned()
         if key:
             keep(key, Rendered(plan, source, hazards), context)
+        gc.collect(0)  # It is overdue, and while the compiler works it keeps nobody waiting.
     return Rendered(plan, source, hazards)
 
 

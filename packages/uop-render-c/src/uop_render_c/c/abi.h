@@ -16,7 +16,11 @@ int uop_run(void *const *buffers, int64_t start, int64_t stop, const struct uop_
 enum { UOP_NO_MEMORY = -2 };
 
 struct uop_step { int kernel, first_arg; uop_task *task; int64_t count; };
-struct uop_table { const struct uop_step *steps; const int *args; int64_t most_args, scratch_bytes; };
+struct uop_table {
+  const struct uop_step *steps;
+  const int *args;
+  int64_t most_args, scratch_bytes;
+};
 #define UOP_UNUSED __attribute__((unused))
 #define UOP_TASK(name) __attribute__((visibility("hidden"))) int name(UOP_UNUSED void *const *args,\
     UOP_UNUSED char *scratch, UOP_UNUSED int64_t begin, UOP_UNUSED int64_t end)

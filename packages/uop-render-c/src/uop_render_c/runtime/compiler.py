@@ -116,10 +116,11 @@ class Jobs:
 
     def resume(self, text: str) -> None:
         self._running |= self._early
-        pipe: Any = self._early.popitem()[0].stdin
-        # If the run has failed already, `advance` will report it.
+        process, _ = self._early.popitem()
+        pipe: Any = process.stdin
         with contextlib.suppress(BrokenPipeError), io.BufferedWriter(pipe) as stream:
-            stream.write(text.encode())
+            if process.poll() is None:  # if it has failed already, `advance` will report that
+                stream.write(text.encode())
 
     def advance(self) -> None:
         """Check the runs that have ended, and start others in their place."""

@@ -1,7 +1,8 @@
 """The runtime stage: C source to a `Program`.
 
-It takes any source that defines `uop_run` as in `c/abi.h`. A run is one call into `c/launch.c`,
-which checks the arrays, lets go of the GIL and lends the source the thread pool.
+It takes any source that defines `uop_run` as in `c/abi.h`, or only the table that ours would walk.
+A run is one call into `c/launch.c`, which checks the arrays, lets go of the GIL and lends the
+source the thread pool.
 
 Temporaries and scratch lie in an arena. Each Python thread has one, which all programs share, so
 its pages are already mapped and often in cache. A run that stops before the last kernel takes the
