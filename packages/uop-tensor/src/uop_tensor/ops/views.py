@@ -9,6 +9,7 @@ nearest tensor behind it that somebody does hold. A view that is held is a value
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -82,6 +83,14 @@ class _Probe:
 
 def reference_counts(x: Tensor, how: How) -> tuple[int, int]:
     """What a write counts for a tensor that has no holder, and for one that a variable holds."""
+    if state.trace is None and sys.gettrace() is None and sys.getprofile() is None:
+        return _usual_counts(how)
+    unheld, held_once = _probed(how)
+    traced = sys.getrefcount(wrap(x._value)) - sys.getrefcount(_Probe()) if state.trace else 0
+    return unheld + traced, held_once + traced
+
+
+def _probed(how: How) -> tuple[int, int]:
     held, counts = _Probe(), list[int]()
     if how == "index":
         _Probe()[0] = held[0] = counts
@@ -92,5 +101,7 @@ def reference_counts(x: Tensor, how: How) -> tuple[int, int]:
         counts *= 2
     else:
         counts = [_Probe().assign(), held.assign()]
-    traced = sys.getrefcount(wrap(x._value)) - sys.getrefcount(_Probe()) if state.trace else 0
-    return counts[0] + traced, counts[1] + traced
+    return counts[0], counts[1]
+
+
+_usual_counts = functools.cache(_probed)  # with no hook, they never change
