@@ -50,6 +50,14 @@ def test_scalar_loops_and_much_math_get_all_the_passes():
     assert not any(scheduled(compiled(lambda x: (x[:, None] + x).exp()).source))
 
 
+def test_a_kernel_that_does_most_of_a_long_plans_work_gets_all_the_passes():
+    def product(x):
+        tall = x.repeat(8, 1).contiguous()
+        return tall @ tall.T
+
+    assert scheduled(compiled(product).source) == [True, False]
+
+
 def test_the_inner_loop_of_a_product_multiplies_no_index():
     source = compiled(PROGRAMS["product"]).source
     loops = [loop for loop in re.findall(r"for \(.*\) \{\n([^{}]*)\}", source) if "fma_" in loop]

@@ -32,6 +32,9 @@ SMALL = ~Feature.LARGE
 SAFE = SMALL & ~Feature.FAULTS
 LARGE = Feature.LARGE | Feature.SHAPES | Feature.REDUCTIONS
 
+# Only a hand-written loop is ever PARALLEL.
+SCHEDULED_KINDS = set(uop_ir.AxisKind) - {uop_ir.AxisKind.PARALLEL}
+
 
 def samples(allowed, always=Feature.SCALARS, steps=12):
     """Some runs have every feature and some have a few, which meet each other more often."""
@@ -112,7 +115,7 @@ def test_large_programs_get_vectors_tiles_and_threads():
             plan, *_ = uop_ir.make_plan(generate(k, LARGE).graph)
             nodes = toposort([statement for kernel in plan.kernels for statement in kernel.body])
             kinds |= {u.arg.kind for u in nodes if u.op is Op.RANGE}
-    assert kinds == set(uop_ir.AxisKind)
+    assert kinds == SCHEDULED_KINDS
 
 
 @pytest.mark.parametrize("opt, portable", [(0, False), (1, False), (1, True)])

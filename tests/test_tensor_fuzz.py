@@ -23,6 +23,9 @@ SETUPS = [
     pytest.param(Setup("fast", "gcc", vector=(16, 32)), marks=slow),
 ]
 
+# Only a hand-written loop is ever PARALLEL.
+SCHEDULED_KINDS = set(uop_ir.AxisKind) - {uop_ir.AxisKind.PARALLEL}
+
 
 def check(seeds, setup):
     if not shutil.which(setup.cc):
@@ -48,7 +51,7 @@ def test_the_programs_have_every_dtype_awkward_sizes_and_every_kind_of_loop():
     with uop_ir.options(opt=1):
         plans = [plan(*program(program.tensors())) for program in programs[:40:5]]
     nodes = uop_ir.toposort([s for p in plans for kernel in p.kernels for s in kernel.body])
-    assert {u.arg.kind for u in nodes if u.op is Op.RANGE} == set(uop_ir.AxisKind)
+    assert {u.arg.kind for u in nodes if u.op is Op.RANGE} == SCHEDULED_KINDS
 
 
 @pytest.mark.parametrize("numerics, error", [("exact", 2e-7), ("fast", 1e-3)])

@@ -23,6 +23,11 @@ SMALL_SHARE = 1 / 16
 FEW_WITH_POLYNOMIALS = 4096
 SMALL_SHARE_OF_PLAN = 1 / 50
 
+# The passes make a convolution up to an eighth faster. That is worth their time for a kernel that
+# runs for a millisecond or so, and does this large a share of its plan's work.
+MANY_STATEMENTS = 1 << 22
+LARGE_SHARE_OF_PLAN = 1 / 8
+
 
 class Effort:
     """Judges the kernels of one plan."""
@@ -37,9 +42,12 @@ class Effort:
         if not all(_is_plain(name, self._target) for name in needs.helpers):
             return False
         scalar, vector = self._statements[kernel.body]
+        runs = vector * self._uses[kernel.body]
+        if vector > MANY_STATEMENTS and runs > LARGE_SHARE_OF_PLAN * self._total:
+            return False
         if any(helper.stem == "step_" for helper in needs.helpers):  # a step of Horner's rule
             negligible = max(FEW_WITH_POLYNOMIALS, SMALL_SHARE_OF_PLAN * self._total)
-            if vector * self._uses[kernel.body] > negligible:
+            if runs > negligible:
                 return False
         return scalar <= max(FEW_STATEMENTS, SMALL_SHARE * vector)
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from uop_ir import Settings
 
 
-class Step:
+class Executable:
     """A compiled plan. Its buffers are one for each operand, then one for each result."""
 
     def __init__(self, walk: Walk, operands: Sequence[Value]) -> None:
@@ -53,7 +53,7 @@ class Step:
         return blocks
 
 
-steps: StructureCache[Step] = StructureCache(256)
+steps: StructureCache[Executable] = StructureCache(256)
 
 
 def graph_of(walk: Walk, operands: Sequence[Value]) -> Graph:
@@ -73,8 +73,8 @@ def _detector(walk: Walk, operands: Sequence[Value]) -> Detector:
         return Detector(inputs, uop_ir.inline_calls(outputs), origins)
 
 
-def find_step(walk: Walk, settings: Settings) -> tuple[Step, list[Value]]:
-    return steps.find(walk, settings, lambda operands: Step(walk, operands))
+def find_step(walk: Walk, settings: Settings) -> tuple[Executable, list[Value]]:
+    return steps.find(walk, settings, lambda operands: Executable(walk, operands))
 
 
 def array_of(value: Value) -> NDArray[Any]:

@@ -18,7 +18,7 @@ _NO_NEXT = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_F"
 _VARIABLE = re.compile(r"(LOAD|STORE|DELETE)_(?:FAST|NAME|GLOBAL|DEREF)")
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     """One instruction. `uses` has, say, ("LOAD", "x") for each variable that it touches."""
 
     name: str
@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _steps(code: CodeType) -> tuple[list[int], list[Step]]:
+def _steps(code: CodeType) -> tuple[list[int], list[Instruction]]:
     """The offsets of the instructions, and the instructions."""
     bytecode: Any = dis.Bytecode(code)
     listed = [x for x in bytecode if x.opname != "EXTENDED_ARG"]
@@ -42,23 +42,23 @@ def _steps(code: CodeType) -> tuple[list[int], list[Step]]:
         name = x.argrepr if x.opname == "CALL_INTRINSIC_1" else x.opname
         name = "BINARY_SUBSCR" if (name, x.argrepr) == ("BINARY_OP", "[]") else name  # 3.14's
         successors = tuple(bisect.bisect_left(offsets, target) for target in targets)
-        steps.append(Step(name, x.argval, uses, successors))
+        steps.append(Instruction(name, x.argval, uses, successors))
     return offsets, steps
 
 
-def ahead(frame: FrameType) -> list[Step]:
+def ahead(frame: FrameType) -> list[Instruction]:
     """The instruction that `frame` is running, and the five after it."""
     offsets, steps = _steps(frame.f_code)
     now = bisect.bisect_right(offsets, frame.f_lasti) - 1
     return steps[now : now + 6]
 
 
-def method(step: Step) -> str | None:
+def method(step: Instruction) -> str | None:
     """The name of the attribute or method that this instruction looks up."""
     return step.argument if step.name in ("LOAD_ATTR", "LOAD_METHOD") else None
 
 
-def fate(frame: FrameType) -> Step:
+def fate(frame: FrameType) -> Instruction:
     """What is done with the result of this call. A `.realize()` on it only hands it on."""
     later = [step for step in ahead(frame)[1:] if step.name != "PRECALL"]  # 3.11 calls in two
     return later[2] if method(later[0]) == "realize" and len(later) > 2 else later[0]
@@ -69,7 +69,7 @@ def holders(frame: FrameType, thing: object) -> list[str]:
     return [name for name, held in frame.f_locals.items() if held is thing]
 
 
-def stored(steps: list[Step]) -> list[str]:
+def stored(steps: list[Instruction]) -> list[str]:
     """The variables that these instructions set."""
     return [name for step in steps for verb, name in step.uses if verb == "STORE"]
 

@@ -124,7 +124,7 @@ def _is_temporary(x: Tensor, references: int, frame: FrameType, how: views.How) 
     return False
 
 
-def _is_dropped(then: caller.Step) -> bool:
+def _is_dropped(then: caller.Instruction) -> bool:
     return then.name in _DROPPED or caller.stored([then]) == ["_"]
 
 

@@ -56,7 +56,7 @@ def exchange(swap: Callable[[Arrays, Arrays], None], tensors: Sequence[H]) -> li
 
 
 class Segments:
-    """Stands in for the `Step` of `roots`. `walk` covers those and all that is sent."""
+    """Stands in for the `Executable` of `roots`. `walk` covers those and all that is sent."""
 
     def __init__(
         self, walk: Walk, roots: list[Value], exchanges: list[Exchange], settings: Settings
