@@ -40,6 +40,7 @@ PROGRAMS = {
     "outer product": (matmul, (1031, 13), (13, 1033)),
     "few rows": (matmul, (16, 2048), (2048, 4096)),
     "transposed product": (lambda a, b: matmul(swap(a), b), (1024, 512), (1024, 768)),
+    "distances": (distances, (512, 512), (512, 512)),
     "convolution": (conv, (64, 16, 28, 28), (32, 16, 3, 3)),
     "matrix by vector": (matmul, (4093, 2048), (2048, 1)),
     "column sums": (lambda x: fold(x, Op.ADD, 0), (2000, 1024)),

@@ -116,10 +116,16 @@ def _up_to(whole: int, sizes: tuple[int, ...]) -> list[int]:
 
 
 def _register_tiles(model: Model) -> Iterator[tuple[int, int]]:
-    """Rows and vectors, such that the totals, a row of the panel and two spares are registers."""
+    """Rows and vectors, such that the totals, a row of the panel and some spares are registers.
+
+    One spare holds a row's scalar, and one its product. A longer term, such as a squared
+    difference, needs a third, or the C compiler keeps a total in memory and halves the speed.
+    """
+    term, product = model.work.nest.roots[-1], model.work.product
+    spares = 2 if all(any(x in side.operands for side in product.sides) for x in term.src) else 3
     registers, operands = model.target.registers, len(model.panel_side.operands)
     for vectors in range(1, min(ceil_div(model.columns, model.lanes), MOST_VECTORS) + 1):
-        most = max(min((registers - 2) // vectors - operands, registers // 2, model.rows), 1)
+        most = max(min((registers - spares) // vectors - operands, registers // 2, model.rows), 1)
         even = ceil_div(model.rows, ceil_div(model.rows, most))  # it leaves least to overlap
         yield from ((rows, vectors) for rows in dict.fromkeys((most, even, max(most - 1, 1))))
 
