@@ -24,8 +24,8 @@ FEW_WITH_POLYNOMIALS = 4096
 SMALL_SHARE_OF_PLAN = 1 / 50
 
 # The passes make a convolution up to an eighth faster. That is worth their time for a kernel that
-# runs for a millisecond or so, and does this large a share of its plan's work.
-MANY_STATEMENTS = 1 << 22
+# runs for about a millisecond, and does this large a share of its plan's work.
+MANY_STATEMENTS = 1 << 20
 LARGE_SHARE_OF_PLAN = 1 / 8
 
 
