@@ -233,6 +233,8 @@ def test_gradescopes_results_show_nothing_of_a_hidden_case():
         ("class --hidden class", "found none"),
         ("class --hidden invalid", "a.uir"),
         ("class --hidden unfair", "even our own simplifier fails a.uir"),
+        ("class --hidden misspelt", "a.uir: `maxops=0` cannot be asked for"),
+        ("class --hidden spaced", "a.uir: `max_ops` cannot be asked for"),
         ("class --csv no/where.csv", "cannot write"),
         ("class --memory 0", "positive"),
     ],
@@ -240,6 +242,8 @@ def test_gradescopes_results_show_nothing_of_a_hidden_case():
 def test_a_teachers_mistake_leaves_the_old_table_alone(words, said, capsys):
     unfair = "# asks: max_ops=0\n%b = buffer 1 dtype=f32 slot=0\n%x = load %b\n%out = mul %x %x"
     write({"class/a.py": IDLE, "invalid/a.uir": "%out = frob", "unfair/a.uir": unfair})
+    write({"misspelt/a.uir": unfair.replace("max_ops", "maxops")})
+    write({"spaced/a.uir": unfair.replace("max_ops=", "max_ops = ")})
     write({"grades.csv": "old"})
     assert main([*QUICK, *words.split()]) == 2
     assert said in capsys.readouterr().err

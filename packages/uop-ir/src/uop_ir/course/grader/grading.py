@@ -12,7 +12,7 @@ from pathlib import Path
 import uop_ir
 from uop_ir.course.grader.cases import Case, Level
 from uop_ir.course.grader.compare import Failure
-from uop_ir.course.grader.judges import Trial, our_stages
+from uop_ir.course.grader.judges import ASK, Trial, our_stages
 from uop_ir.course.grader.listing import Listing, joined, read, with_buffers, write
 from uop_ir.course.grader.report import LevelResult, Reproducer
 from uop_ir.course.grader.shrinking import is_valid, shrink
@@ -172,7 +172,12 @@ def read_case(file: Path) -> tuple[str, list[str]]:
             raise uop_ir.UopError(f"{file}: a case holds its own data; write it with `data=`")
         if not (trial := Trial(text)).results and not trial.graph.roots:
             raise uop_ir.UopError(f"{file} has no result: name a value %out, or write a buffer")
-    return text, " ".join(_ASKS.findall(text)).split()
+    asks = " ".join(_ASKS.findall(text)).split()
+    for ask in asks:
+        if not ASK.fullmatch(ask):  # to pass over it would give marks for a test that never ran
+            example = "`# asks: max_ops=2` or `# asks: large speed=0.5`"
+            raise uop_ir.UopError(f"{file}: `{ask}` cannot be asked for; write as in {example}")
+    return text, asks
 
 
 def heading(failure: Failure, command: str, more: Sequence[str] = ()) -> str:

@@ -22,6 +22,7 @@ on trial is ours, so no lab depends on another. A case may ask for more than the
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -42,7 +43,13 @@ from uop_ir.simplifier import size
 from uop_ir.swap.boundary import PAGE_VALUE_OPS, call_stage, describe
 from uop_ir.swap.verify import broke
 
-__all__ = ["Trial", "judge", "our_stages"]
+__all__ = ["ASK", "Trial", "judge", "our_stages"]
+
+# Each form in the list above.
+ASK = re.compile(
+    r"max_(ops|kernels|temporary)=[0-9]+|together|optional|checks|plain|spare|segments|threads"
+    r"|portable|large|speed(=[0-9]*\.?[0-9]+)?|step=\w+"
+)
 
 _MARGIN, _UNTOUCHED = 256, 0xA5  # bytes on each side of a buffer, and what they must still hold
 
