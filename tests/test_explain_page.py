@@ -248,6 +248,16 @@ def test_controls_are_whole_and_enlarge_has_a_way_back(visit, mlp, width):
     assert page.is_visible("#code")
 
 
+def test_a_rules_sentence_keeps_its_first_word_on_a_phone(visit, tmp_path):
+    (tmp_path / "a.uir").write_text("%p = param 0 dtype=i32\n%out = mul %p 1\n")
+    assert main(["explain", str(tmp_path / "a.uir"), "-o", str(tmp_path / "a.html")]) == 0
+    page = visit(tmp_path / "a.html")
+    page.set_viewport_size({"width": 390, "height": 800})
+    name, sentence = (page.locator(f"#rewrites summary {tag}") for tag in ("code", "span"))
+    assert sentence.inner_text().startswith("x * 1 is x")
+    assert sentence.bounding_box()["y"] > name.bounding_box()["y"] + 10
+
+
 def test_the_gpt_step(visit, tmp_path):
     path = explain_training("gpt_step", tmp_path)
     assert path.stat().st_size < 4e6

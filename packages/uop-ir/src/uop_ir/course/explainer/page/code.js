@@ -39,7 +39,8 @@ function drawRewrites(step) {
     const rows = examples.map(([before, after, letters, times]) =>
       tableRow([`${times}×`, before, "→", after, letters]));
     return html("details", { open: unfolded ? "" : undefined },
-      html("summary", {}, html("b", {}, `${fired}×`), html("code", {}, rule), reason),
+      html("summary", {},
+        html("b", {}, `${fired}×`), html("code", {}, rule), html("span", {}, reason)),
       html("table", {}, rows),
       others > 0 && html("p", {}, `and ${others} more`));
   });

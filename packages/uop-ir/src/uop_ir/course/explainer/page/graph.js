@@ -41,7 +41,7 @@ function boxesOf(kernels, kernel, known) {
     }
     const label = op.name ? `${op.name} = ${op.label}` : op.label;
     const line = state.step.origins[op.origin]?.lines[0]?.[1];
-    const type = line ? `${op.type} · line ${line}` : op.type;
+    const type = [op.type, line && `line ${line}`].filter(Boolean).join(" · ");
     boxes.push(makeBox(kernel, label, type, { op, index, inputs }));
     own[index] = [boxes.at(-1)];
   }
