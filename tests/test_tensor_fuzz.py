@@ -71,7 +71,8 @@ def test_a_slightly_wrong_constant_is_caught(numerics, error):
 
 def test_the_sanitizers_catch_a_read_past_the_end():
     def wrong(plan, context):
-        return render(plan, context).replace("buffers[ARGS[k]]", "(char *)buffers[ARGS[k]] + 64")
+        argument = "buffers[table->args[k]]"
+        return render(plan, context).replace(argument, f"(char *){argument} + 64")
 
     with uop_ir.options(renderer=wrong):
         (report,) = check([1], Setup(sanitized=True))
