@@ -17,7 +17,8 @@ import pytest
 from uop_data import FetchError, download, fetch, store, wanted
 from uop_data.command import main
 
-BODY = gzip.compress(random.Random(0).randbytes(200_000))
+# The hash is in the names of tests, on which workers must agree, so the header holds no time.
+BODY = gzip.compress(random.Random(0).randbytes(200_000), mtime=0)
 SHA = hashlib.sha256(BODY).hexdigest()
 
 
