@@ -84,7 +84,8 @@ def every_op():
 
 
 def test_every_op_and_dtype_round_trips():
-    nodes = every_op()
+    x, lengths = UOp.param(0, dtypes.f32, (3,)), [UOp.param(1, dtypes.i64)]
+    nodes = [*every_op(), x.prefix(lengths).reduce(Op.MAX, 1, lengths)]
     for node in nodes:
         assert parse(format_uir(node))["out"] is node, format_uir(node)
     elsewhere = {Op.ARRAY, Op.BUFFER, Op.STORE, Op.AFTER, Op.END, Op.CHECK, Op.KERNEL}

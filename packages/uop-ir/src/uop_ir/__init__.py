@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from uop_ir.bands import band_of
     from uop_ir.course.explainer import explain
     from uop_ir.driver.compiled import Compiled, KernelTime
     from uop_ir.driver.disk_cache import DiskCache
@@ -97,6 +98,7 @@ __all__ = [
     "UOp",
     "UopError",
     "Window",
+    "band_of",
     "configure",
     "dtypes",
     "evaluate",
@@ -136,6 +138,7 @@ __all__ = [
 # Each name loads on first use. So a command starts with only the modules that it needs, and is
 # ready for Ctrl-C before the slow import of numpy.
 _NAMES_BY_MODULE = {
+    "bands": "band_of",
     "course.explainer": "explain",
     "driver.compiled": "Compiled KernelTime",
     "driver.disk_cache": "DiskCache",

@@ -206,8 +206,25 @@ class UOp:
     def shrink(self, offsets: Sequence[UOp | int], shape: Shape) -> UOp:
         return UOp(Op.SHRINK, (self, *map(_offset, offsets)), shape=shape)
 
-    def reduce(self, op: Op, pop: int = 1) -> UOp:
-        return UOp(Op.REDUCE, (self,), Reduce(op, pop))
+    def reduce(self, op: Op, pop: int = 1, lengths: Sequence[UOp | None] = ()) -> UOp:
+        """Fold the first `pop` axes. With `lengths`, fold only what `prefix` would keep."""
+        known = self.prefix(lengths)
+        if known is self:
+            return UOp(Op.REDUCE, (self,), Reduce(op, pop))
+        return UOp(Op.REDUCE_PREFIX, known.src, Reduce(op, pop))
+
+    def prefix(self, lengths: Sequence[UOp | None]) -> UOp:
+        """This value, of which only the first `lengths[k]` places along each axis k are needed.
+
+        None stands for a whole axis. A length is clamped to lie between 1 and the axis's size.
+        """
+        if all(length is None for length in lengths):
+            return self
+        clamped = (
+            UOp.const(size, dtypes.i64) if length is None else length.maximum(1).apply(Op.MIN, size)
+            for length, size in zip(lengths, self.shape, strict=True)
+        )
+        return UOp(Op.PREFIX, (self, *clamped))
 
     def index(self, *indices: UOp | int) -> UOp:
         return UOp(Op.INDEX, (self, *map(_offset, indices)))

@@ -98,6 +98,10 @@ class Op(StrEnum):
     SCAN = auto()  # x; ADD, MUL or MAX. The running fold along axis 0
     ARGSORT = auto()  # x. The i64 order of the last axis: ascending, stable, NaN last
 
+    # ---- Sizes known only at run time. There is an i64 length, of 1 or more, for each axis of x.
+    PREFIX = auto()  # x length... It is x within the lengths, and unspecified past them
+    REDUCE_PREFIX = auto()  # x length...; Reduce. Folds only the terms within the lengths
+
     # ---- In kernels alone, for a target that lists it.
     PREFETCH = auto()  # view. A hint that it will soon be used; it changes nothing
 
@@ -160,6 +164,7 @@ EXTRA_ALU_OPS = _group("FDIV MIN CMPEQ AND OR SHR ABS FLOOR ROUND")
 ELEMENTWISE_OPS = CORE_ALU_OPS | EXTRA_ALU_OPS | MATH_OPS
 MOVEMENT_OPS = _group("RESHAPE PERMUTE PAD SHRINK EXPAND INDEX FLIP WINDOW")
 STRUCTURAL_OPS = _group("IOTA FLIP CAT WINDOW FOLD GATHER SCATTER_ADD UPDATE SCAN ARGSORT")
+PREFIX_OPS = _group("PREFIX REDUCE_PREFIX")
 
 # What a kernelizer, and a renderer, meets unless it asks for more.
 CORE_GRAPH_OPS = CORE_ALU_OPS | _group(

@@ -216,6 +216,19 @@ def _reduce(src: tuple[UOp, ...], arg: Any, *_: Any) -> Type:
     return dtype, shape[arg.pop :]
 
 
+def _prefix(src: tuple[UOp, ...], *_: Any) -> Type:
+    x, *lengths = src
+    _expect(len(lengths) == len(x.shape), f"a length for each axis of {x.shape}", len(lengths))
+    for length in lengths:
+        _expect(length.dtype is dtypes.i64 and not length.shape, "an i64 scalar", length)
+    return _first(src)
+
+
+def _reduce_prefix(src: tuple[UOp, ...], arg: Any, *_: Any) -> Type:
+    _prefix(src)
+    return _reduce(src, arg)
+
+
 def _scan(src: tuple[UOp, ...], op: Op, *_: Any) -> Type:
     _one_of(_NUMBERS, src[0].dtype)
     _expect(op in (Op.ADD, Op.MUL, Op.MAX), "add, mul or max", op)
@@ -360,6 +373,8 @@ _RULES: dict[Op, tuple[int, float, Callable[..., Type]]] = {
     Op.STACK: (1, _MANY, _stack),
     Op.INDEX: (1, _MANY, _index),
     Op.REDUCE: (1, 1, _reduce),
+    Op.PREFIX: (1, _MANY, _prefix),
+    Op.REDUCE_PREFIX: (1, _MANY, _reduce_prefix),
     Op.SCAN: (1, 1, _scan),
     Op.ARGSORT: (1, 1, _argsort),
     Op.FLIP: (1, 1, _flip),

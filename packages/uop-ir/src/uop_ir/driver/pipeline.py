@@ -30,9 +30,10 @@ from uop_ir.lower.calls import inline_keeping_arguments
 from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_elementwise, lower_plan
 from uop_ir.lower.empty import remove_empty_values
 from uop_ir.lower.faults import make_faults_explicit
+from uop_ir.lower.prefixes import lower_prefixes
 from uop_ir.lower.writes import isolate_lost_writes
 from uop_ir.node import UOp
-from uop_ir.ops import MATH_OPS, STRUCTURAL_OPS, Hazard, Op
+from uop_ir.ops import MATH_OPS, PREFIX_OPS, STRUCTURAL_OPS, Hazard, Op
 from uop_ir.plan import Plan
 from uop_ir.plan_text import format_plan
 from uop_ir.rewrite import is_recording, record_rewrites
@@ -186,6 +187,8 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
         graph = graph.with_roots(substitute(graph.roots, {u: _spelled_out(u) for u in arrays}))
     if any(0 in u.shape for u in nodes):
         graph = remove_empty_values(graph)
+    if present & PREFIX_OPS and PREFIX_OPS - ops:
+        graph = lower_prefixes(graph)
     graph = graph.with_roots([root for root in simplify(graph.roots, context) if _matters(root)])
     present = _ops_in(graph.roots)
     if Op.KERNEL in present:

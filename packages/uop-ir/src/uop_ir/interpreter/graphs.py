@@ -19,7 +19,7 @@ from uop_ir.errors import FaultError, InvalidGraphError
 from uop_ir.graph import Graph, run_order, version_of
 from uop_ir.interpreter.elementwise import Value, function_of
 from uop_ir.interpreter.memory import check_buffers
-from uop_ir.interpreter.shaped import SHAPED, fast_sum, window_at
+from uop_ir.interpreter.shaped import SHAPED, fast_sum, reduce_prefix, window_at
 from uop_ir.node import UOp
 from uop_ir.ops import ELEMENTWISE_OPS, MATH_OPS, Op
 from uop_ir.stages import Context
@@ -173,6 +173,8 @@ class _Machine:
             return view[window_at(op, src[1:], [node.size], view.shape)].reshape(node.shape)
         if op is Op.REDUCE and self._order_is_free(node):
             return fast_sum(node, *src)[()]
+        if op is Op.REDUCE_PREFIX and self._order_is_free(node):
+            return reduce_prefix(node, *src, fold=fast_sum)[()]
         if op in SHAPED:
             return SHAPED[op](node, *src)[()]
         match op:

@@ -105,14 +105,15 @@ def _signed(maxima: Value, saw_positive_zero: Value) -> Value:
 
 def _reduce(u: UOp, x: Value) -> Value:
     """Left to right from the first element. NumPy's own float sums go in another order."""
+    shape = x.shape[u.arg.pop :]
     if not x.size:
-        return np.full(u.shape, _identity(u), x.dtype)
+        return np.full(shape, _identity(u), x.dtype)
     fold, axes = _FOLDS[u.arg.op], tuple(range(u.arg.pop))
     if not u.dtype.is_float:
         return fold.reduce(x, axes, dtype=x.dtype)
     if u.arg.op is Op.MAX:
         return _signed(x.max(axes), ((x == 0) & ~np.signbit(x)).any(axes))
-    rows = x.reshape(-1, *u.shape)
+    rows = x.reshape(-1, *shape)
     if u.size < _WIDE_ROW:
         return fold.accumulate(rows)[-1].copy()
     total = rows[0].copy(order="K")
@@ -124,6 +125,21 @@ def _reduce(u: UOp, x: Value) -> Value:
 def fast_sum(u: UOp, x: Value) -> Value:
     """A float sum in `fast` numerics, where the order is free."""
     return x.sum(tuple(range(u.arg.pop)), dtype=np.float64, initial=-0.0).astype(x.dtype)
+
+
+def _within(lengths: Sequence[Value]) -> tuple[slice, ...]:
+    return tuple(slice(int(length)) for length in lengths)
+
+
+def _padded(u: UOp, known: Value) -> Value:
+    """A result whose first places are known. Floats are NaN elsewhere, so that any use shows."""
+    result = np.full(u.shape, np.nan if known.dtype.kind == "f" else 0, known.dtype)
+    result[_within(known.shape)] = known
+    return result
+
+
+def reduce_prefix(u: UOp, x: Value, *lengths: Value, fold: Function = _reduce) -> Value:
+    return _padded(u, fold(u, np.array(x[_within(lengths)])))
 
 
 def _scan(u: UOp, x: Value) -> Value:
@@ -154,6 +170,8 @@ SHAPED: dict[Op, Function] = {
     Op.STACK: lambda u, *xs: np.array(xs, u.dtype.numpy),
     Op.INDEX: _index,
     Op.REDUCE: _reduce,
+    Op.PREFIX: lambda u, x, *lengths: _padded(u, x[_within(lengths)]),
+    Op.REDUCE_PREFIX: reduce_prefix,
     Op.FLIP: lambda u, x: np.flip(x, u.arg),
     Op.CAT: lambda u, *xs: np.concatenate(xs, u.arg),
     Op.WINDOW: _window,

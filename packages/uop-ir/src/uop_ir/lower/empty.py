@@ -28,7 +28,7 @@ def _without_empty_operands(node: UOp) -> UOp | None:
     if not node.size or all(x.size for x in node.src):
         return None
     match node.op:
-        case Op.REDUCE:
+        case Op.REDUCE | Op.REDUCE_PREFIX:
             lowest = -math.inf if node.dtype.is_float else node.dtype.limits[0]
             return node.like({Op.ADD: 0, Op.MUL: 1, Op.MAX: lowest}[node.arg.op])
         case Op.PAD | Op.INDEX | Op.GATHER:

@@ -240,6 +240,7 @@ _ARGUMENTS: dict[Op, Callable[[Scope, Statement], Any]] = {
     Op.PERMUTE: lambda b, s: b._naturals(s, "order"),
     Op.PAD: Scope._pads,
     Op.REDUCE: lambda b, s: _reduce(s),
+    Op.REDUCE_PREFIX: lambda b, s: _reduce(s),
     Op.FLIP: lambda b, s: b._naturals(s, "axes"),
     Op.CAT: lambda b, s: s.integer("axis", 0, MAX_RANK),
     Op.WINDOW: Scope._window,

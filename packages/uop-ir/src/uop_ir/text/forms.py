@@ -111,6 +111,8 @@ EXTENDED = {
     "fold": Form(Op.FOLD, 1, 1, required=(*_WINDOW, "shape")),
     "update": Form(Op.UPDATE, 2, _MANY),
     "scan": Form(Op.SCAN, 1, 1, required=("op",)),
+    "prefix": Form(Op.PREFIX, 1, _MANY),
+    "reduce_prefix": Form(Op.REDUCE_PREFIX, 1, _MANY, (), ("op",), ("pop",)),
     "guard": Form(Op.GUARD, 2, 2, required=_HAZARD),
     "check": Form(Op.CHECK, 1, 1, (), ("code",), _HAZARD),
     "kernel": Form(Op.KERNEL, 0, _MANY, required=("name",)),

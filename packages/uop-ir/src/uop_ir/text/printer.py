@@ -142,7 +142,7 @@ class _Printer:
                 return {"data": _literals(arg.data, node.dtype)}
             case Op.PAD:
                 return {"pads": [amount for pair in arg for amount in pair]}
-            case Op.REDUCE:
+            case Op.REDUCE | Op.REDUCE_PREFIX:
                 return {"op": arg.op} | ({"pop": arg.pop} if arg.pop != 1 else {})
             case Op.RANGE if arg.kind is AxisKind.PARALLEL:
                 return {"axis": "thread"}
