@@ -38,6 +38,8 @@ FLAGS = (
 GCC_FLAGS = (
     *("-fno-tree-vrp", "-fno-tree-pre", "-fno-code-hoisting"),
     *("-fno-tree-bit-ccp", "-fno-thread-jumps", "-fno-ipa-icf"),
+    # This one ties a tile's totals to other values, so an unrolled tile spills and loses a third.
+    "-fno-tree-coalesce-vars",
 )
 # For kernels that are scheduled already. -Og is GCC's short list of passes, to which these add
 # back some cheap ones that work on instructions.
