@@ -3,8 +3,10 @@
 Each case is a small program. It is run twice, with `jit` and without, and the two must agree.
 """
 
+import os
 import random
 import sys
+import threading
 import warnings
 
 import numpy as np
@@ -355,6 +357,29 @@ def test_a_trace_made_at_a_debuggers_prompt_is_not_trusted():
     sys.settrace(prompt)
     plain(None)
     sys.settrace(outer)
+    assert results == [2, 3]
+
+
+@pytest.mark.parametrize("other_is_traced", [False, True])
+def test_another_thread_runs_the_same_code_in_the_middle_of_a_line(other_is_traced):
+    """The threads take turns by pipes, which leave no Python state to spoil the trace."""
+    scale, go, done, spare = [2], os.pipe(), os.pipe(), os.pipe()
+
+    def f(x, tell, wait):
+        return x * (os.write(tell, b"1") and os.read(wait, 1) and scale[0])
+
+    def other():
+        while os.read(go[0], 1) == b"1":
+            (jit(f) if other_is_traced else f)(Tensor([1.0]), spare[1], spare[0])
+            os.write(done[1], b"1")
+
+    thread, jitted = threading.Thread(target=other, daemon=True), jit(f)
+    thread.start()
+    results = [jitted(Tensor([1.0]), go[1], done[0]).item() for scale[0] in (2, 3)]
+    os.write(go[1], b"0")
+    thread.join()
+    for end in (*go, *done, *spare):
+        os.close(end)
     assert results == [2, 3]
 
 

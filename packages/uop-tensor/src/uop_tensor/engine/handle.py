@@ -92,14 +92,16 @@ def unwatched(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`, at full speed, and with no `jit` trace depending on what it reads."""
     if not state.watching:
         return function(*args)
-    watcher = sys.gettrace()
+    watcher = sys.gettrace() if sys.version_info < (3, 12) else None  # see `jit.events`
     try:
         state.watching = False
-        sys.settrace(None)
+        if watcher:
+            sys.settrace(None)
         return function(*args)
     finally:
         state.watching = True
-        sys.settrace(watcher)
+        if watcher:
+            sys.settrace(watcher)
 
 
 def wrap(value: Value) -> Any:

@@ -5,6 +5,7 @@ guards      what must still be true for a trace to be used again
 modules     whose code is watched
 lookup      looking into objects without running their code
 bytecode    Python's instructions, in a few words
+events      having Python report each instruction
 reads       the Python state that a function read, as guards
 shadow      following the values on one frame's stack
 watch       running a function while noting that state

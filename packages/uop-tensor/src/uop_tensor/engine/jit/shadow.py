@@ -51,25 +51,21 @@ class Method(NamedTuple):
 class Shadow:
     """The top of one frame's stack. Whatever lies below is UNKNOWN."""
 
-    def __init__(self, reads: Reads, frame: FrameType, debugger: Any) -> None:
-        self.reads, self.debugger = reads, debugger
+    def __init__(self, reads: Reads, frame: FrameType) -> None:
+        self.reads = reads
         self.actions = actions_of(frame.f_code)
         self.stack: list[Any] = []
         self.role: Role = "read"  # of the next load
         self.counts = 0  # how many `+=` have loaded a count, and not yet stored it
 
-    def __call__(self, frame: FrameType, event: str, argument: Any) -> Shadow:
-        if event == "opcode":
-            for action, operand in self.actions.get(frame.f_lasti, ()):
-                getattr(self, action)(frame, operand)
-            self.role = "read"
-            return self
-        if event == "exception":
-            self.anything(frame, None)
-            self.counts = 0
-        if self.debugger:
-            self.debugger = self.debugger(frame, event, argument)
-        return self
+    def step(self, frame: FrameType) -> None:
+        for action, operand in self.actions.get(frame.f_lasti, ()):
+            getattr(self, action)(frame, operand)
+        self.role = "read"
+
+    def raised(self, frame: FrameType) -> None:
+        self.anything(frame, None)
+        self.counts = 0
 
     def pop(self) -> Any:
         return self.stack.pop() if self.stack else UNKNOWN
