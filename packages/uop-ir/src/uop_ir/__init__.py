@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from uop_ir.files import replacing
     from uop_ir.folding import fold_op
     from uop_ir.graph import Graph, run_order, version_of
+    from uop_ir.hazards import may_fault
     from uop_ir.inlining import inline_calls
     from uop_ir.interpreter import FailedAssertError, evaluate, interpret, interpret_plan
     from uop_ir.interval import may_wrap
@@ -116,6 +117,7 @@ __all__ = [
     "interpret_plan",
     "lower_loops",
     "make_plan",
+    "may_fault",
     "may_wrap",
     "options",
     "parse",
@@ -150,6 +152,7 @@ _NAMES_BY_MODULE = {
     "files": "replacing",
     "folding": "fold_op",
     "graph": "Graph run_order version_of",
+    "hazards": "may_fault",
     "inlining": "inline_calls",
     "interpreter": "FailedAssertError evaluate interpret interpret_plan",
     "interval": "may_wrap",

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import uop_ir
 from uop_ir import Plan, UOp
+from uop_tensor.engine.executable import graph_of
 from uop_tensor.engine.handle import expect_tensor, value_of
-from uop_tensor.engine.run import graph_of
 from uop_tensor.engine.value import Value, Walk, is_known, params_for
 
 if TYPE_CHECKING:

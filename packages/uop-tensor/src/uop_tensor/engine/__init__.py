@@ -12,7 +12,9 @@ random       the two generators
 origins      which line asked for each operation
 anomaly      finding where a NaN first appears
 faults       the error for a failed check
-run          the plan cache, and running a plan
+executable   a compiled plan
+sizes/       one plan for many shapes
+run          the plan cache
 realize      reading, assigning and stepping, all or nothing
 record       applying an operation, traced once for each signature
 custom       a value with a gradient of the user's own

@@ -20,6 +20,7 @@ from typing import Any, Literal, TypeVar
 from numpy.typing import NDArray
 
 from uop_tensor.engine import random
+from uop_tensor.engine.executable import FAULTS
 from uop_tensor.engine.handle import Handle, Pending, expect_tensor, point, rebind, state, value_of
 from uop_tensor.engine.interrupts import finish
 from uop_tensor.engine.modes import no_grad
@@ -31,7 +32,6 @@ Effect = Callable[[], None]
 
 MOST_ASSIGNS = 4  # to one tensor in one step, before they are computed without being asked for
 MOST_PENDING = 4096
-_FAULTS = (IndexError, ZeroDivisionError, ValueError)
 
 
 def begin_step(loss: Value) -> None:
@@ -111,7 +111,7 @@ def take_back(error: BaseException) -> None:
     """Undo the step under way, which `error` has ended."""
     pending = state.pending
     undone = [p for p in pending if p.kind == "state"]
-    if isinstance(error, _FAULTS):
+    if isinstance(error, FAULTS):
         state.last_fault = state.last_run = state.clock = state.clock + 1
         undone += _failing([p for p in pending if p.kind == "assign"])
     # A tensor that was updated several times goes back to its value before the first.
@@ -134,7 +134,7 @@ def _failing(assigns: list[Pending]) -> list[Pending]:
         roots = [p.new for p in assigns if p.step == step and p.new.block is None]
         try:
             _fill(roots)
-        except _FAULTS:
+        except FAULTS:
             return [p for p in assigns if p.step >= step]
         for root in roots:
             root.trim_history()
@@ -147,7 +147,7 @@ def has_failed(value: Value) -> bool:
         return False
     try:
         _fill([value])
-    except _FAULTS:
+    except FAULTS:
         return True
     value.trim_history()
     return False

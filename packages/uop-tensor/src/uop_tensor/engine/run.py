@@ -1,80 +1,40 @@
-"""From a record to numbers: find or compile its plan, and run that into fresh blocks."""
+"""From a record to numbers: find or compile its plan, and run that."""
 
 from __future__ import annotations
 
-import math
-import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 import uop_ir
-from uop_ir import FaultError, Graph, Op, UOp, transform
-from uop_tensor.engine.anomaly import Detector
-from uop_tensor.engine.cache import StructureCache
-from uop_tensor.engine.faults import error_for
-from uop_tensor.engine.memory import Block, allocator, scalar_block
-from uop_tensor.engine.origins import following
-from uop_tensor.engine.value import Value, Walk, params_for
+from uop_tensor.engine.cache import Cache, StructureCache
+from uop_tensor.engine.executable import Executable
+from uop_tensor.engine.memory import Block, scalar_block
+from uop_tensor.engine.sizes.family import Family, Step
+from uop_tensor.engine.sizes.form import split_record
+from uop_tensor.engine.value import Value, Walk
 from uop_tensor.errors import JitError
 
 if TYPE_CHECKING:
     from uop_ir import Settings
 
-
-class Executable:
-    """A compiled plan. Its buffers are one for each operand, then one for each result."""
-
-    def __init__(self, walk: Walk, operands: Sequence[Value]) -> None:
-        self.compiled = uop_ir.compile(graph_of(walk, operands), default_numerics="fast")
-        sizes = [(root.type[0], math.prod(root.type[1])) for root in walk.roots]
-        self.allocators = [allocator(dtype, size) for dtype, size in sizes]
-        self.detector = _detector(walk, operands) if uop_ir.settings().detect_anomaly else None
-
-    def __call__(self, arrays: list[NDArray[Any]], debug: int, started: float) -> list[Block]:
-        if self.detector:
-            self.detector(arrays)
-        blocks, buffers = [], arrays.copy()
-        for allocate in self.allocators:
-            blocks.append(block := allocate())
-            buffers.append(block.array)
-        scheduled = perf_counter() if debug else 0.0
-        try:
-            self.compiled.run(buffers)
-        except FaultError as fault:
-            raise error_for(fault, self.compiled.graph, arrays) from None
-        if debug:  # the higher levels are the driver's to print
-            schedule, run = (scheduled - started) * 1e3, (perf_counter() - scheduled) * 1e3
-            times = f"schedule {schedule:.2f} ms, run {run:.2f} ms"
-            print(f"realize: {self.compiled.kernel_count} kernels, {times}", file=sys.stderr)
-        return blocks
+steps: StructureCache[Step] = StructureCache(256)
+families: Cache[Family] = Cache(256)
 
 
-steps: StructureCache[Executable] = StructureCache(256)
+def find_step(walk: Walk, settings: Settings) -> tuple[Step, list[Value]]:
+    return steps.find(walk, settings, lambda operands: _new_step(walk, operands, settings))
 
 
-def graph_of(walk: Walk, operands: Sequence[Value]) -> Graph:
-    with following() as origins:
-        return replace(Graph.of(*_lowered(walk, operands)), origins=origins)
-
-
-def _lowered(walk: Walk, operands: Sequence[Value]) -> tuple[list[UOp], list[UOp]]:
-    params = params_for(operands)
-    outputs = transform(walk.lower(params), lambda u: u.src[0] if u.op is Op.DETACH else None)
-    return list(params.values()), outputs
-
-
-def _detector(walk: Walk, operands: Sequence[Value]) -> Detector:
-    with uop_ir.Origins().following() as origins:
-        inputs, outputs = _lowered(walk, operands)
-        return Detector(inputs, uop_ir.inline_calls(outputs), origins)
-
-
-def find_step(walk: Walk, settings: Settings) -> tuple[Executable, list[Value]]:
-    return steps.find(walk, settings, lambda operands: Executable(walk, operands))
+def _new_step(walk: Walk, operands: Sequence[Value], settings: Settings) -> Step:
+    # Whoever studies a plan, or schedules one, wants to see the true sizes in it.
+    if uop_ir.wants_origins() or settings.scheduler != "default":
+        return Executable.of(walk, operands)
+    form, numbers = split_record(walk, operands)
+    family = families.get((form, settings)) or families.put((form, settings), Family(numbers))
+    return family.step_for(walk, operands, numbers)
 
 
 def array_of(value: Value) -> NDArray[Any]:

@@ -29,12 +29,13 @@ class Recipe:
     a gradient does, has the origins of its nodes in `inner`.
     """
 
-    __slots__ = ("differentiable", "inner", "origin", "outputs", "params", "types")
+    __slots__ = ("differentiable", "inner", "origin", "outputs", "params", "split", "types")
 
     def __init__(
         self, params: Sequence[UOp], outputs: Sequence[UOp], inner: Origins | None = None
     ) -> None:
         self.origin, self.inner = _UNNOTED, inner
+        self.split: Any = None  # its form and its numbers, once `sizes` has asked for them
         self.params, self.outputs = tuple(params), tuple(outputs)
         self.types = [(y.dtype, y.shape) for y in outputs]
         self.differentiable = [y.dtype.is_float and y.op is not Op.DETACH for y in outputs]
@@ -216,14 +217,29 @@ class Walk:
         self.roots, self.key = roots, (tuple(kinds), tuple(map(place.__getitem__, mentions)))
         self.edges, self.inputs, self.numbers = edges, inputs, numbers
 
+    def in_order(self) -> list[Value]:
+        """Each value, after its operands."""
+        sort: Any = toposort
+        values: list[Value] = sort(self.roots, lambda x: self.edges.get(x, ()))
+        return values
+
+    def without_data(self, operands: Sequence[Value]) -> tuple[Walk, list[Value]]:
+        """An equal walk that keeps no tensor's memory alive, and its likes of `operands`."""
+        twins = {x: Value(x.type) for x in (*self.inputs, *self.numbers)}
+        for x in self.numbers:
+            twins[x].number = x.number
+        twins |= {x: Value(x.type, x.op) for x in self.edges}
+        for x, src in self.edges.items():
+            twins[x].src = tuple([twins[operand] for operand in src])
+        return Walk([twins[x] for x in self.roots]), [twins[x] for x in operands]
+
     def lower(self, given: Mapping[Value, UOp], *, detach: bool = False) -> list[UOp]:
         """The roots as graphs, over the nodes `given` for the inputs and perhaps some numbers.
 
         With `detach`, the graph marks each place where the record stops a gradient.
         """
         nodes = {x: [constant(x)] for x in self.numbers} | {x: [u] for x, u in given.items()}
-        in_order: Any = toposort
-        for value in in_order(self.roots, lambda x: self.edges.get(x, ())):
+        for value in self.in_order():
             if value in nodes:
                 continue
             src = self.edges[value]

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from uop_ir import Graph, Port
+from uop_tensor.engine.executable import graph_of
 from uop_tensor.engine.handle import state, value_of
 from uop_tensor.engine.jit.captures import Reach
 from uop_tensor.engine.jit.guards import MISSING
 from uop_tensor.engine.jit.trees import map_leaves
 from uop_tensor.engine.jit.watch import Watcher
-from uop_tensor.engine.run import array_of, graph_of
+from uop_tensor.engine.run import array_of
 from uop_tensor.engine.value import Value, Walk
 from uop_tensor.errors import ExportError
 from uop_tensor.exporting.host import StandaloneTrace

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from uop_ir import toposort
 from uop_tensor.engine.handle import H, state, value_of, wrap
 from uop_tensor.engine.memory import Block, allocate
 from uop_tensor.engine.realize import realize
@@ -64,8 +63,7 @@ class Segments:
         self.roots = roots
         earliest = {x: k + 1 for k, made in enumerate(exchanges) for x in made.received}
         self.operands = [x for x in walk.inputs if x not in earliest]
-        in_order: Any = toposort
-        for value in in_order(walk.roots, lambda x: walk.edges.get(x, ())):
+        for value in walk.in_order():
             if value in walk.edges:
                 earliest[value] = max((earliest.get(x, 0) for x in walk.edges[value]), default=0)
         done: set[Value] = set()

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 
-MOST_SIGNATURES = 128  # kept for one function
+MOST_SIGNATURES = 1024  # kept for one function. Each new shape is one
 MOST_VARIANTS = 4  # of one signature: with a flag on and off, for instance
 ESCAPES_BEFORE_WARNING = 3  # state that is made on the first call escapes once, which is fine
 RETRACES_BEFORE_WARNING = 100  # in a row. They give the right values, and only cost time

@@ -28,7 +28,8 @@ from uop_tensor.engine.jit.trees import map_leaves
 from uop_tensor.engine.memory import Block
 from uop_tensor.engine.origins import following
 from uop_tensor.engine.realize import end_step, realize
-from uop_tensor.engine.run import Executable, array_of, find_step
+from uop_tensor.engine.run import array_of, find_step
+from uop_tensor.engine.sizes.family import Step
 from uop_tensor.engine.value import Recipe, Value, Walk, params_for
 from uop_tensor.errors import JitError
 
@@ -144,7 +145,7 @@ class Replay:
         """Find or compile the plan. Gives its operands."""
         roots = list(self.outputs.values)
         self.walk = Walk([*roots, *(x for made in trace.exchanges for x in made.sent)])
-        self.step: Executable | Segments | None = None
+        self.step: Step | Segments | None = None
         operands: list[Value] = []
         if trace.exchanges:
             self.step = Segments(self.walk, roots, trace.exchanges, settings)

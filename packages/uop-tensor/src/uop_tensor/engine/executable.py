@@ -1,0 +1,85 @@
+"""A record's graph, compiled, and run into fresh blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+from numpy.typing import NDArray
+
+import uop_ir
+from uop_ir import FaultError, Graph, Op, Origins, UOp, transform
+from uop_tensor.engine.anomaly import Detector
+from uop_tensor.engine.faults import error_for
+from uop_tensor.engine.memory import Block, allocator
+from uop_tensor.engine.origins import following
+from uop_tensor.engine.value import Value, Walk, params_for
+
+FAULTS = (IndexError, ZeroDivisionError, ValueError)  # what a failed check raises
+
+
+class Executable:
+    """A compiled plan. Its buffers are one for each operand, then one for each result."""
+
+    def __init__(
+        self, inputs: Sequence[UOp], outputs: Sequence[UOp], origins: Origins | None = None
+    ) -> None:
+        self.compiled = uop_ir.compile(_graph(inputs, outputs, origins), default_numerics="fast")
+        self.allocators = [allocator(y.dtype, y.size) for y in outputs]
+        self.detector: Detector | None = None
+        self.calls = 0
+
+    @staticmethod
+    def of(walk: Walk, operands: Sequence[Value]) -> Executable:
+        with following() as origins:
+            lowered = _lowered(walk, operands)
+        executable = Executable(*lowered, origins)
+        if uop_ir.settings().detect_anomaly:
+            executable.detector = _detector(walk, operands)
+        return executable
+
+    def __call__(self, arrays: list[NDArray[Any]], debug: int, started: float) -> list[Block]:
+        self.calls += 1
+        if self.detector:
+            self.detector(arrays)
+        blocks, buffers = [], arrays.copy()
+        for allocate in self.allocators:
+            blocks.append(block := allocate())
+            buffers.append(block.array)
+        scheduled = perf_counter() if debug else 0.0
+        try:
+            self.compiled.run(buffers)
+        except FaultError as fault:
+            raise error_for(fault, self.compiled.graph, arrays) from None
+        if debug:  # the higher levels are the driver's to print
+            schedule, run = (scheduled - started) * 1e3, (perf_counter() - scheduled) * 1e3
+            times = f"schedule {schedule:.2f} ms, run {run:.2f} ms"
+            print(f"realize: {self.compiled.kernel_count} kernels, {times}", file=sys.stderr)
+        return blocks
+
+
+def graph_of(walk: Walk, operands: Sequence[Value]) -> Graph:
+    with following() as origins:
+        lowered = _lowered(walk, operands)
+    return _graph(*lowered, origins)
+
+
+def _graph(inputs: Sequence[UOp], outputs: Sequence[UOp], origins: Origins | None) -> Graph:
+    with origins.following() if origins is not None else contextlib.nullcontext():
+        return replace(Graph.of(inputs, outputs), origins=origins)
+
+
+def _lowered(walk: Walk, operands: Sequence[Value]) -> tuple[list[UOp], list[UOp]]:
+    params = params_for(operands)
+    outputs = transform(walk.lower(params), lambda u: u.src[0] if u.op is Op.DETACH else None)
+    return list(params.values()), outputs
+
+
+def _detector(walk: Walk, operands: Sequence[Value]) -> Detector:
+    with uop_ir.Origins().following() as origins:
+        inputs, outputs = _lowered(walk, operands)
+        return Detector(inputs, uop_ir.inline_calls(outputs), origins)

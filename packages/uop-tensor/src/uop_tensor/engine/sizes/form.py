@@ -1,0 +1,133 @@
+"""A graph, split into its form and its numbers.
+
+    x.sum(0) / 7, for x of shape (7, 3)      form: param, reduce, const, expand, fdiv
+                                             numbers: 7 3,  3,  7.0,  3,  3
+
+The numbers are each node's shape, each constant, and the amounts of each pad. Nothing is lost, so
+two graphs with equal forms and equal numbers are equal. Whether a size is 0, 1 or more is part of
+the form, since broadcasting and many shortcuts depend on that.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uop_ir import DType, Op, Scalar, UOp, inline_calls, may_fault, toposort
+from uop_tensor.engine.cache import Cache
+from uop_tensor.engine.value import Recipe, Value, Walk, constant
+
+Numbers = NDArray[np.int64]
+
+_CONST, _PAD, _GUARD, _CALL = Op.CONST, Op.PAD, Op.GUARD, Op.CALL
+_RISKY = {Op.DIV, Op.MOD, Op.SHL, Op.SHR, Op.CAST}  # asking every node would double the time
+_RISKY |= {Op.SHRINK, Op.UPDATE, Op.INDEX, Op.GATHER, Op.SCATTER_ADD}
+_FLOAT, _BITS = struct.Struct("d"), struct.Struct("q")
+
+
+class Step(NamedTuple):
+    """A node without its numbers. `src` are earlier steps, and `sizes` are 0, 1 or 2 for more."""
+
+    op: Op
+    src: tuple[int, ...]
+    arg: Any
+    dtype: DType
+    sizes: tuple[int, ...]
+    may_fault: bool
+
+
+class Form:
+    """A recipe's steps, of which the first few are its params. Equal forms are one object."""
+
+    __slots__ = ("outputs", "params", "steps")
+
+    def __init__(self, steps: Sequence[Step], params: int, outputs: Sequence[int]) -> None:
+        self.steps, self.params, self.outputs = list(map(Step._make, steps)), params, outputs
+
+
+class Split(NamedTuple):
+    """A form with its numbers."""
+
+    form: Form
+    numbers: Numbers
+
+
+_forms: Cache[Form] = Cache(4096)
+
+
+def bits_of(number: Scalar, dtype: DType) -> int:
+    """A constant as one of the numbers."""
+    return _BITS.unpack(_FLOAT.pack(number))[0] if dtype.is_float else int(number)
+
+
+def number_from(bits: int, dtype: DType) -> Scalar:
+    return _FLOAT.unpack(_BITS.pack(bits))[0] if dtype.is_float else bits
+
+
+def split(recipe: Recipe) -> Split:
+    """The recipe's form and numbers. They are found once."""
+    if recipe.split is None:
+        recipe.split = _split(recipe.params, recipe.outputs)
+    found: Split = recipe.split
+    return found
+
+
+def _split(params: Sequence[UOp], outputs: Sequence[UOp]) -> Split:
+    steps: list[Any] = []
+    numbers: list[int] = []
+    places: dict[UOp, int] = {}
+
+    def place_of(x: UOp) -> int:
+        # Each use of a constant is a step, or a size that happened to equal one would change
+        # the form.
+        if x.op is not _CONST:
+            return places[x]
+        steps.append((_CONST, (), None, x.dtype, (), False))
+        numbers.append(bits_of(x.arg, x.dtype))
+        return len(steps) - 1
+
+    for node in toposort([*params, *outputs]):
+        op, arg, shape = node.op, node.arg, node.shape
+        if op is _CONST:
+            continue
+        if op is _CALL:
+            return _split(params, inline_calls(outputs))
+        src = tuple(map(place_of, node.src))
+        numbers += shape
+        if op is _PAD:
+            numbers += [amount for pair in arg for amount in pair]
+            arg = None
+        elif op is _GUARD:
+            arg = arg.kind  # its message may name a size
+        places[node] = len(steps)
+        sizes = tuple([n if n < 2 else 2 for n in shape])
+        steps.append((op, src, arg, node.dtype, sizes, op in _RISKY and may_fault(node)))
+    results = tuple(map(place_of, outputs))
+    key = tuple(steps), len(params), results
+    form = _forms.get(key) or _forms.put(key, Form(*key))
+    return Split(form, np.array(numbers, np.int64))
+
+
+def split_record(walk: Walk, operands: Sequence[Value]) -> tuple[Hashable, Numbers]:
+    """A whole record's form and numbers. Those of its `operands` come first.
+
+    `graph.padded_graph` reads the numbers in this same order.
+    """
+    given = {x: k for k, x in enumerate(operands)}
+    constants = [x for x in walk.numbers if x not in given]
+    first = [n for x in operands for n in x.type[1]]
+    first += [bits_of(constant(x).arg, x.type[0]) for x in constants]
+    kinds: list[Any] = [tuple([given.get(x) for x in walk.numbers])]
+    parts = [np.array(first, np.int64)]
+    for kind in walk.key[0]:
+        if isinstance(kind, Recipe):
+            kind, numbers = kind.split or split(kind)
+            parts.append(numbers)
+        elif type(kind) is tuple:
+            kind = kind[0], tuple([n if n < 2 else 2 for n in kind[1]])
+        kinds.append(kind)
+    return (tuple(kinds), walk.key[1]), np.concatenate(parts)

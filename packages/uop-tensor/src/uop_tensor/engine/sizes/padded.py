@@ -1,0 +1,122 @@
+"""A value whose changing axes are padded, at their ends, to a capacity that does not change.
+
+    true shape (n, 3), with n = 5        node of shape (8, 3), and n in the plan's last input
+
+The padding holds anything, even NaN. Most ops never mix it with the rest, and run as they are.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from uop_ir import DType, Op, UOp, dtypes
+from uop_tensor.engine.sizes.form import number_from
+from uop_tensor.engine.sizes.pattern import Size, Symbol
+from uop_tensor.engine.value import Shape
+
+Sizes = tuple[Size, ...]
+
+
+class Padded(NamedTuple):
+    """`node` has the capacities for its shape, and `sizes` is the true one.
+
+    If it is a constant, `literal` is the number, or the symbol that gives it.
+    """
+
+    node: UOp
+    sizes: Sizes
+    literal: Size | None = None
+
+
+class Room:
+    """The symbols of one plan: where it reads them, and the capacity of each that is a size.
+
+    `values` are those of the call for which it is made. `choose(symbol)` is asked for a capacity
+    that does not follow from the others. `top(symbol)` is the most that it may have.
+    """
+
+    def __init__(
+        self,
+        table: UOp,
+        values: Sequence[int],
+        choose: Callable[[Symbol], int],
+        top: Callable[[Symbol], int],
+    ) -> None:
+        self._table, self._values, self._choose, self._top = table, values, choose, top
+        self.capacities: dict[Symbol, int] = {}
+
+    def offer(self, size: Size, capacity: int) -> None:
+        """Give `size` this capacity, if it has none yet and that one will do."""
+        is_new = isinstance(size, Symbol) and size not in self.capacities
+        if is_new and isinstance(size, Symbol) and capacity >= self._values[size.index]:
+            self.capacities[size] = min(capacity, self._top(size))
+
+    def capacity(self, size: Size, at_most: int | None = None) -> int:
+        if isinstance(size, int):
+            return size
+        if size not in self.capacities:
+            chosen = self._choose(size)
+            self.offer(size, min(chosen, at_most or chosen))
+            self.offer(size, chosen)
+        return self.capacities[size]
+
+    def shape(self, sizes: Sizes) -> Shape:
+        return tuple(map(self.capacity, sizes))
+
+    def constant(self, number: Size, dtype: DType) -> UOp:
+        """One of the numbers, as a scalar."""
+        if isinstance(number, int):
+            return UOp.const(number_from(number, dtype), dtype)
+        bits = self._table.index(number.index)
+        return (bits.bitcast(dtypes.f64) if dtype.is_float else bits).cast(dtype)
+
+    def length(self, size: Size) -> UOp:
+        """The true size, as an i64 whose bounds show that it fits its capacity."""
+        length = self.constant(size, dtypes.i64)
+        return length if isinstance(size, int) else clamped(length, 1, self.capacity(size))
+
+    def lengths(self, sizes: Sizes) -> list[UOp | None]:
+        return [None if isinstance(size, int) else self.length(size) for size in sizes]
+
+    def masked(self, x: Padded, filler: float, axes: Sequence[int] | None = None) -> UOp:
+        """`x`, with `filler` in the padding of these axes, or of all."""
+        inside = self.inside(x, axes)
+        return x.node if inside is None else inside.where(x.node, filler)
+
+    def inside(self, x: Padded, axes: Sequence[int] | None = None) -> UOp | None:
+        """Whether each element is outside the padding of these axes. None if they have none."""
+        shape, masks = x.node.shape, []
+        for k in range(len(shape)) if axes is None else axes:
+            if isinstance(x.sizes[k], Symbol):
+                line = along(shape, k)
+                masks.append(line.lt(self.length(x.sizes[k]).cast(line.dtype).expand(shape)))
+        return functools.reduce(lambda a, b: a.apply(Op.AND, b), masks) if masks else None
+
+    def fitted(self, node: UOp, sizes: Sizes) -> Padded:
+        """`node`, whose true shape is `sizes`, with the capacities that those have elsewhere."""
+        for size, capacity in zip(sizes, node.shape, strict=True):
+            self.offer(size, capacity)
+        return Padded(resized(node, self.shape(sizes)), sizes)
+
+
+def resized(x: UOp, shape: Shape) -> UOp:
+    """`x`, cut or padded at the end of each axis."""
+    if x.shape == shape:
+        return x
+    if (kept := tuple(map(min, x.shape, shape))) != x.shape:
+        x = x.shrink([0] * len(shape), kept)
+    return x if kept == shape else x.pad([(0, b - a) for a, b in zip(kept, shape, strict=True)])
+
+
+def clamped(x: UOp, low: int, high: int) -> UOp:
+    x = x.maximum(low) if x.bounds[0] < low else x
+    return x.apply(Op.MIN, high) if x.bounds[1] > high else x
+
+
+def along(shape: Shape, axis: int, dtype: DType | None = None) -> UOp:
+    """Each element's index along `axis`."""
+    dtype = dtype or (dtypes.i32 if shape[axis] < 2**31 else dtypes.i64)
+    line = UOp(Op.IOTA, dtype=dtype, shape=(shape[axis],))
+    return line.reshape(tuple(n if k == axis else 1 for k, n in enumerate(shape))).expand(shape)

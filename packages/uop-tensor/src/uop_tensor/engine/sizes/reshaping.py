@@ -1,0 +1,95 @@
+"""Reshapes of padded values.
+
+Row-major order counts true elements only, so a reshape may have to close or open the gaps:
+
+    (2, n) to (2n,), with n = 3 of 4        a b c . d e f .    becomes    a b c d e f . .
+
+The axes at either end that both shapes have in common are left alone. What remains is a gather,
+unless neither side has gaps between its elements.
+"""
+
+from __future__ import annotations
+
+import math
+
+from uop_ir import Op, UOp, dtypes
+from uop_tensor.engine.sizes.padded import Padded, Room, Sizes, along, clamped, resized
+from uop_tensor.engine.sizes.pattern import Size, Symbol
+
+
+def reshaped(room: Room, x: Padded, sizes: Sizes) -> UOp:
+    old, new = _joined(x.sizes), _joined(sizes)
+    before = _take_common(old, new, 0)
+    after = _take_common(old, new, -1)
+    if not old or not new:
+        return x.node.reshape(room.shape(sizes))
+    held = math.prod(room.shape(tuple(old)))
+    unknown = [size for size in new if isinstance(size, Symbol) and size not in room.capacities]
+    if len(unknown) == 1:
+        room.offer(unknown[0], held // math.prod(room.capacity(n) for n in new if n not in unknown))
+    ends = math.prod(room.shape(before)), math.prod(room.shape(after))
+    rows, count = x.node.reshape((ends[0], held, ends[1])), math.prod(room.shape(tuple(new)))
+    if _has_gaps(old) or _has_gaps(new):
+        places = _places(room, tuple(old), tuple(new))
+        if x.node.op is Op.IOTA and ends == (1, 1):
+            return places.cast(x.node.dtype).reshape(room.shape(sizes))
+        rows = UOp(Op.GATHER, (rows.permute([1, 0, 2]), places.reshape((count,))))
+        rows = rows.permute([1, 0, 2])
+    return resized(rows, (ends[0], count, ends[1])).reshape(room.shape(sizes))
+
+
+def _joined(sizes: Sizes) -> list[Size]:
+    """The shape with neighbouring fixed axes made one, and with none of size 1."""
+    joined: list[Size] = []
+    for size in sizes:
+        if joined and isinstance(size, int) and isinstance(last := joined[-1], int):
+            joined[-1] = last * size
+        else:
+            joined.append(size)
+    return [size for size in joined if size != 1]
+
+
+def _take_common(old: list[Size], new: list[Size], end: int) -> Sizes:
+    """Remove from one end of both shapes the factors that they share, and give those."""
+    common: list[Size] = []
+    while old and new:
+        a, b = old[end], new[end]
+        if a == b:
+            common.append(a)
+            del old[end], new[end]
+        elif isinstance(a, int) and isinstance(b, int) and (factor := math.gcd(a, b)) > 1:
+            common.append(factor)
+            for shape, size in ((old, a), (new, b)):
+                shape[end] = size // factor
+                if size == factor:
+                    del shape[end]
+        else:
+            break
+    return tuple(common)
+
+
+def _has_gaps(sizes: list[Size]) -> bool:
+    return any(isinstance(size, Symbol) for size in sizes[1:])
+
+
+def _places(room: Room, old: Sizes, new: Sizes) -> UOp:
+    """For each element of the new shape, where it lies among the old one's capacities."""
+    shape, held = room.shape(new), math.prod(room.shape(old))
+    dtype = dtypes.i32 if max(held, math.prod(shape)) < 2**30 else dtypes.i64
+
+    def length(size: Size) -> UOp:
+        return room.length(size).cast(dtype).expand(shape)
+
+    rank = along(shape, 0, dtype)
+    for k in range(1, len(new)):
+        rank = rank * length(new[k]) + along(shape, k, dtype)
+    if not _has_gaps(list(old)):
+        return clamped(rank, 0, held - 1)
+    place, stride = rank.like(0), 1
+    for size in old[:0:-1]:
+        place, rank = place + rank % length(size) * stride, rank // length(size)
+        stride *= room.capacity(size)
+    # Dividing is dear, so the places are stored. Every reshape between these shapes shares them.
+    return clamped(place + clamped(rank, 0, held // stride - 1) * stride, 0, held - 1).apply(
+        Op.STAGE
+    )

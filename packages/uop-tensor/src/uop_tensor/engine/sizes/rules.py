@@ -1,0 +1,241 @@
+"""Each op on padded values.
+
+An op needs a rule only if the padding could reach a true element or make a fault, or if the place
+of an element depends on a true size:
+
+    sum         folds only the true terms
+    flip        moves the true elements back to the front
+    div         divides by 1 in the padding
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from uop_ir import ELEMENTWISE_OPS, Hazard, Op, UOp, dtypes
+from uop_tensor.engine.sizes.form import Step
+from uop_tensor.engine.sizes.padded import Padded, Room, Sizes, clamped, resized
+from uop_tensor.engine.sizes.pattern import Size, Symbol
+from uop_tensor.engine.sizes.reshaping import reshaped
+from uop_tensor.engine.value import Shape
+
+
+class NoRuleError(Exception):
+    """An op cannot run on padded values, so each of its shapes needs a plan of its own."""
+
+
+class Use(NamedTuple):
+    """A step, on these operands, with this true shape. A pad also has its `amounts`."""
+
+    step: Step
+    src: Sequence[Padded]
+    sizes: Sizes
+    amounts: Sizes = ()
+
+    def on(self, *src: UOp, shape: Shape | None = None) -> UOp:
+        return UOp(self.step.op, src, self.step.arg, self.step.dtype, shape)
+
+
+def padded(room: Room, use: Use) -> Padded:
+    if 0 in use.sizes:
+        return Padded(UOp.const(0, use.step.dtype, room.shape(use.sizes)), use.sizes)
+    if rule := _RULES.get(use.step.op):
+        return room.fitted(rule(room, use), use.sizes)
+    shapes = (use.sizes, *(x.sizes for x in use.src))
+    if use.step.op is Op.PARAM or any(isinstance(n, Symbol) for sizes in shapes for n in sizes):
+        raise NoRuleError(f"`{use.step.op}` cannot take a size that changes")
+    return Padded(_of_stated_shape(room, use), use.sizes)
+
+
+def _as_it_is(room: Room, use: Use) -> UOp:
+    return use.on(*[x.node for x in use.src])
+
+
+def _of_stated_shape(room: Room, use: Use) -> UOp:
+    return use.on(*[x.node for x in use.src], shape=room.shape(use.sizes))
+
+
+def _changing(sizes: Sizes) -> list[int]:
+    return [k for k, size in enumerate(sizes) if isinstance(size, Symbol)]
+
+
+# ---- Faults. The padding must cause none, and an index must lie inside the true size.
+
+_OUT_OF_RANGE = Hazard("index", "an index or an offset is out of range")
+
+
+def _elementwise(room: Room, use: Use) -> UOp:
+    """The last operand is a divisor, a shift's amount, or what is cast: 1 is safe for all."""
+    if use.step.op not in (Op.DIV, Op.MOD, Op.SHL, Op.SHR, Op.CAST) or not use.step.may_fault:
+        return _as_it_is(room, use)
+    return use.on(*[x.node for x in use.src[:-1]], room.masked(use.src[-1], 1))
+
+
+def _guard(room: Room, use: Use) -> UOp:
+    x, condition = use.src
+    return UOp(
+        Op.GUARD, (x.node, room.masked(condition, True)), Hazard(use.step.arg, "a check failed")
+    )
+
+
+def _checked(room: Room, use: Use, start: Padded, whole: Size, width: Size = 1) -> UOp:
+    """An index, or the start of a window, that faults just where the true one would."""
+    if not use.step.may_fault:
+        return start.node
+    last = (room.length(whole) - room.length(width)).expand(start.node.shape)
+    wide = start.node.cast(dtypes.i64)
+    fits = Padded(wide.lt(0).apply(Op.OR, last.lt(wide)) ^ True, start.sizes)
+    return UOp(Op.GUARD, (start.node, room.masked(fits, True)), _OUT_OF_RANGE)
+
+
+def _index_into(room: Room, use: Use, index: Padded, size: Size) -> UOp:
+    return clamped(_checked(room, use, index, size), 0, max(room.capacity(size) - 1, 0))
+
+
+# ---- Windows
+
+
+def _corner(
+    room: Room, use: Use, x: Padded, offsets: Sequence[Padded], sizes: Sizes
+) -> tuple[UOp, list[UOp]]:
+    """`x`, with room for a window's own padding too, and the offsets of that window."""
+    starts, needed = [], []
+    for offset, whole, width in zip(offsets, x.sizes, sizes, strict=True):
+        held, first = room.capacity(whole), offset.literal
+        room.capacity(width, at_most=held - first if isinstance(first, int) else held)
+        last = 0 if width is whole else max(held - (width if isinstance(width, int) else 2), 0)
+        starts.append(clamped(_checked(room, use, offset, whole, width), 0, last))
+        needed.append(max(held, starts[-1].bounds[1] + room.capacity(width)))
+    return resized(x.node, tuple(needed)), starts
+
+
+def _shrink(room: Room, use: Use) -> UOp:
+    x, starts = _corner(room, use, use.src[0], use.src[1:], use.sizes)
+    return x.shrink(starts, room.shape(use.sizes))
+
+
+def _update(room: Room, use: Use) -> UOp:
+    """The patch's padding must leave what it covers as it was."""
+    whole, patch, *offsets = use.src
+    x, starts = _corner(room, use, whole, offsets, patch.sizes)
+    partial = [k for k in _changing(patch.sizes) if patch.sizes[k] is not whole.sizes[k]]
+    new = patch.node
+    if (inside := room.inside(patch, partial)) is not None:
+        new = inside.where(new, x.shrink(starts, new.shape))
+    return use.on(x, new, *starts)
+
+
+def _index(room: Room, use: Use) -> UOp:
+    x, *indices = use.src
+    return x.node.index(*map(functools.partial(_index_into, room, use), indices, x.sizes))
+
+
+def _pad(room: Room, use: Use) -> UOp:
+    (x,), befores, afters = use.src, use.amounts[::2], use.amounts[1::2]
+    inner = room.masked(x, 0, [k for k in _changing(x.sizes) if afters[k] != 0])
+    for size, held, before, after in zip(use.sizes, inner.shape, befores, afters, strict=True):
+        if isinstance(before, int) and isinstance(after, int):
+            room.offer(size, before + held + after)
+    shape = room.shape(use.sizes)
+    if all(isinstance(before, int) for before in befores):
+        axes = zip(room.shape(befores), inner.shape, shape, strict=True)
+        return inner.pad([(before, max(n - before - held, 0)) for before, held, n in axes])
+    starts = [
+        clamped(room.constant(b, dtypes.i64), 0, n) for b, n in zip(befores, shape, strict=True)
+    ]
+    return _pasted([(inner, starts)], shape)
+
+
+def _pasted(parts: Sequence[tuple[UOp, Sequence[UOp]]], shape: Shape) -> UOp:
+    """Zeros of at least `shape`, with each part written in turn at its offsets."""
+    for part, starts in parts:
+        ends = (start.bounds[1] + n for start, n in zip(starts, part.shape, strict=True))
+        shape = tuple(map(max, shape, ends))
+    result = UOp.const(0, parts[0][0].dtype, shape)
+    for part, starts in parts:
+        result = UOp(Op.UPDATE, (result, part, *starts))
+    return result
+
+
+def _cat(room: Room, use: Use) -> UOp:
+    """Each part is written over the padding of the one before."""
+    axis, zero = use.step.arg, room.length(0)
+    if not any(isinstance(x.sizes[axis], Symbol) for x in use.src[:-1]):
+        return _as_it_is(room, use)
+    parts, start = [], zero
+    for x in use.src:
+        parts.append((x.node, [start if k == axis else zero for k in range(len(x.sizes))]))
+        start += room.length(x.sizes[axis])
+    return _pasted(parts, use.src[0].node.shape)
+
+
+def _flip(room: Room, use: Use) -> UOp:
+    (x,) = use.src
+    shape, starts = x.node.shape, [room.length(0)] * len(x.sizes)
+    for k in set(use.step.arg) & set(_changing(x.sizes)):
+        starts[k] = -room.length(x.sizes[k]) + shape[k]
+    roomy = tuple(start.bounds[1] + n for start, n in zip(starts, shape, strict=True))
+    return resized(use.on(x.node), roomy).shrink(starts, shape)
+
+
+def _fold(room: Room, use: Use) -> UOp:
+    (x,), window = use.src, use.step.arg
+    count = len(window.size)
+    axes = range(len(x.sizes) - 2 * count, len(x.sizes) - count)
+    shape = list(x.node.shape)
+    for k, size, taps, step, dilation in zip(axes, use.sizes[-count:], *window, strict=True):
+        span = (taps - 1) * dilation + 1
+        room.offer(size, shape[k] * step + span - 1)
+        shape[k] = (room.capacity(size) - span) // step + 1
+    return use.on(resized(room.masked(x, 0, axes), tuple(shape)), shape=room.shape(use.sizes))
+
+
+# ---- Folds and lookups
+
+
+def _reduce(room: Room, use: Use) -> UOp:
+    (x,), (op, pop) = use.src, use.step.arg
+    return x.node.reduce(op, pop, room.lengths(x.sizes))
+
+
+def _argsort(room: Room, use: Use) -> UOp:
+    """The sort is stable, so padding that holds the greatest value stays at the end."""
+    (x,) = use.src
+    greatest = math.nan if x.node.dtype.is_float else x.node.dtype.limits[1]
+    return use.on(room.masked(x, greatest, [len(x.sizes) - 1]))
+
+
+def _gather(room: Room, use: Use) -> UOp:
+    x, indices = use.src
+    return use.on(x.node, _index_into(room, use, indices, x.sizes[0]))
+
+
+def _scatter_add(room: Room, use: Use) -> UOp:
+    """Adding -0.0 changes no float, not even the sign of a zero."""
+    x, indices, rows = use.src
+    added = room.masked(rows, -0.0 if x.node.dtype.is_float else 0, range(len(indices.sizes)))
+    return use.on(x.node, _index_into(room, use, indices, x.sizes[0]), added)
+
+
+_RULES: dict[Op, Callable[[Room, Use], UOp]] = {
+    **dict.fromkeys(ELEMENTWISE_OPS, _elementwise),
+    **dict.fromkeys((Op.STAGE, Op.PERMUTE, Op.STACK, Op.WINDOW, Op.SCAN), _as_it_is),
+    **dict.fromkeys((Op.EXPAND, Op.IOTA), _of_stated_shape),
+    Op.DETACH: lambda room, use: use.src[0].node,
+    Op.RESHAPE: lambda room, use: reshaped(room, use.src[0], use.sizes),
+    Op.GUARD: _guard,
+    Op.SHRINK: _shrink,
+    Op.UPDATE: _update,
+    Op.INDEX: _index,
+    Op.PAD: _pad,
+    Op.CAT: _cat,
+    Op.FLIP: _flip,
+    Op.FOLD: _fold,
+    Op.REDUCE: _reduce,
+    Op.ARGSORT: _argsort,
+    Op.GATHER: _gather,
+    Op.SCATTER_ADD: _scatter_add,
+}
