@@ -9,7 +9,7 @@ from uop_ir.ops import CORE_ALU_OPS, CORE_GRAPH_OPS
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-SAFE = Feature.LANGUAGE | Feature.EXTENSIONS
+SAFE = Feature.LANGUAGE | Feature.EXTENSIONS | Feature.NARROW
 
 
 def nodes(features, count):

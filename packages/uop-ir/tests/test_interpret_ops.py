@@ -116,7 +116,7 @@ def test_shifts(dtype):
 
 @pytest.mark.parametrize("old, new", list(itertools.permutations(dtypes.all, 2)))
 def test_casts(old, new):
-    values = [old.convert(x) for x in (0, 1, 2.75, 100, 255)]
+    values = [old.convert(x) for x in (0, 1, 2.75, 100, 127 if new is dtypes.i8 else 255)]
     if not (old.is_float and new.is_int):
         values += [old.convert(x) for x in ((-0.0, -3.5, inf, nan) if old.is_float else (-3, 300))]
     same(array(values, old).cast(new), [new.convert(x) for x in values])

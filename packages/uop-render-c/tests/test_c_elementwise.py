@@ -43,7 +43,8 @@ def cases():
         for target in dtypes.all:
             fits = a
             if dtype.is_float and target.is_int:
-                fits = np.linspace(max(target.limits[0], -250), 250, 256).astype(a.dtype)
+                ends = np.clip(target.limits, -250, 250)
+                fits = np.linspace(*ends, 256).astype(a.dtype)
             yield f"cast_{dtype}_{target}", lambda p, to=target: p.cast(to), (fits,)
             if is_typed(Op.BITCAST, (x,), target):
                 yield f"bitcast_{dtype}_{target}", lambda p, to=target: p.bitcast(to), (a,)

@@ -19,8 +19,7 @@ def torch():
 
 
 def theirs(torch, dtype):
-    names = ["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
-    return getattr(torch, names[dtypes.all.index(dtype)])
+    return getattr(torch, dtype.numpy.name)
 
 
 def call(torch, case, inputs):
@@ -104,9 +103,11 @@ def test_promotion(torch, f):
 
 
 def test_values_in_every_dtype(torch):
-    a, b = np.array([7, 100, 0, 3, 1, 250]), np.array([2, 9, 5, 3, 1, 2])
+    a, b = np.array([7, 100, 0, 3, 1, 125]), np.array([2, 9, 5, 3, 1, 2])
     pairs = []
     for dtype, f in itertools.product(dtypes.all[1:], OPERATORS):
+        if dtype is dtypes.u16:  # PyTorch has next to no arithmetic on it
+            continue
         if not (dtype.is_float and f in OPERATORS[-2:]):
             x, y = (torch.tensor(v).to(theirs(torch, dtype)) for v in (a, b))
             pairs.append((f(Tensor(a, dtype), Tensor(b, dtype)).double(), f(x, y), dtype, f))

@@ -75,6 +75,9 @@ class dtypes:  # noqa: N801  (a namespace, used like a module: `dtypes.f32`)
     void = DType("void", "void", 0)
     bool = DType("bool", "bool", 1)
     u8 = DType("u8", "int", 1)
+    i8 = DType("i8", "int", 1)
+    u16 = DType("u16", "int", 2)
+    i16 = DType("i16", "int", 2)
     i32 = DType("i32", "int", 4)
     i64 = DType("i64", "int", 8)
     f16 = DType("f16", "float", 2)
@@ -82,7 +85,7 @@ class dtypes:  # noqa: N801  (a namespace, used like a module: `dtypes.f32`)
     f32 = DType("f32", "float", 4)
     f64 = DType("f64", "float", 8)
 
-    all = (bool, u8, i32, i64, f16, bf16, f32, f64)
+    all = (bool, u8, i32, i64, f16, bf16, f32, f64, i8, i16, u16)
 
     @staticmethod
     def from_numpy(dtype: np.dtype[Any]) -> DType:
@@ -93,9 +96,15 @@ class dtypes:  # noqa: N801  (a namespace, used like a module: `dtypes.f32`)
         return found
 
 
+# A stage meets these only if it lists them in its `dtypes`.
+NARROW_INTEGERS = frozenset((dtypes.i8, dtypes.i16, dtypes.u16))
+
 _NUMPY: dict[DType, np.dtype[Any]] = {
     dtypes.bool: np.dtype(builtins.bool),
     dtypes.u8: np.dtype(np.uint8),
+    dtypes.i8: np.dtype(np.int8),
+    dtypes.u16: np.dtype(np.uint16),
+    dtypes.i16: np.dtype(np.int16),
     dtypes.i32: np.dtype(np.int32),
     dtypes.i64: np.dtype(np.int64),
     dtypes.f16: np.dtype(np.float16),
@@ -106,6 +115,9 @@ _OURS = {theirs: ours for ours, theirs in _NUMPY.items()}
 _LIMITS = {
     dtypes.bool: (0, 1),
     dtypes.u8: (0, 255),
+    dtypes.i8: (-128, 127),
+    dtypes.u16: (0, 2**16 - 1),
+    dtypes.i16: (-(2**15), 2**15 - 1),
     dtypes.i32: (-(2**31), 2**31 - 1),
     dtypes.i64: (-(2**63), 2**63 - 1),
 }

@@ -4,6 +4,7 @@ A stage is any callable with the signature below. It may carry these attributes:
 
     api_version   the version of these contracts that it was written for (default: 1)
     ops           the ops that it takes beyond the core; the driver lowers the others for it
+    dtypes        those of i8, i16 and u16 that it takes; unless it takes all three, it meets none
     target        on a renderer, a function from a `Context` to the `Target` that it can take
     export        on a renderer that can write a program out for use without Python: see `ports.py`
 """

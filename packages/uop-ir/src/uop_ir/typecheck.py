@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 Type = tuple[DType, Shape]
 
-_INTS = (dtypes.i32, dtypes.i64, dtypes.u8)
+_INTS = (dtypes.i32, dtypes.i64, dtypes.u8, dtypes.i8, dtypes.i16, dtypes.u16)
 _FLOATS = (dtypes.f32, dtypes.f64)
 _NUMBERS = _INTS + _FLOATS
 _BITS = (*_INTS, dtypes.bool)

@@ -24,6 +24,7 @@ from uop_ir.driver.compiled import Compiled, PlanOnDemand, assert_hazard
 from uop_ir.driver.kept import Rendered, keep, recall
 from uop_ir.driver.plan_key import is_foreign, plan_key
 from uop_ir.driver.progress import progress
+from uop_ir.dtype import NARROW_INTEGERS
 from uop_ir.errors import InvalidGraphError
 from uop_ir.graph import Graph
 from uop_ir.lower.calls import inline_keeping_arguments
@@ -40,7 +41,13 @@ from uop_ir.rewrite import is_recording, record_rewrites
 from uop_ir.stages import Context, Numerics, Target
 from uop_ir.swap.boundary import call_stage, describe, simplify
 from uop_ir.swap.config import KINDS, options, settings
-from uop_ir.swap.registry import MissingStageError, declared_ops, is_swapped, stage
+from uop_ir.swap.registry import (
+    MissingStageError,
+    declared_ops,
+    is_swapped,
+    stage,
+    takes_narrow_integers,
+)
 from uop_ir.swap.verify import broke, verify_plan
 from uop_ir.walk import substitute, toposort, transform
 
@@ -76,6 +83,10 @@ def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
         program = call_stage("runtime", plan, source, context)
     if not callable(getattr(program, "run", None)):
         raise broke(describe("runtime"), "the result has a `run` method", f"{program!r:.200}")
+    if any(b.dtype is not s.dtype for b, s in zip(whole.buffers, plan.buffers, strict=False)):
+        from uop_ir.lower.integers import OnBytes
+
+        program = OnBytes(program, whole.buffers)
     runtime = describe("runtime")
     full: Any = PlanOnDemand(plan, lambda: _plan_again(whole, context)) if recalled else plan
     if recalled and debug >= 2:  # The first run would need it, and would then seem slow.
@@ -187,6 +198,10 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
         graph = graph.with_roots(substitute(graph.roots, {u: _spelled_out(u) for u in arrays}))
     if any(0 in u.shape for u in nodes):
         graph = remove_empty_values(graph)
+    if any(u.dtype in NARROW_INTEGERS for u in _with_kernels(graph, nodes)) and _needs_widening():
+        from uop_ir.lower.integers import widen_integers
+
+        graph = remove_empty_values(widen_integers(graph))
     if present & PREFIX_OPS and PREFIX_OPS - ops:
         graph = lower_prefixes(graph)
     graph = graph.with_roots([root for root in simplify(graph.roots, context) if _matters(root)])
@@ -204,6 +219,20 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
 
         graph = lower_structural(graph, STRUCTURAL_OPS - ops, context)
     return graph
+
+
+def _with_kernels(graph: Graph, nodes: Sequence[UOp]) -> list[UOp]:
+    """A graph's `nodes`, its unused buffers, and the nodes inside its hand-written loops."""
+    inside = toposort([s for u in nodes if u.op is Op.KERNEL for s in u.arg.body])
+    return [*graph.buffers, *nodes, *inside]
+
+
+def _needs_widening() -> bool:
+    """Whether one of the stages to come does not take the narrow integers."""
+    theirs = (
+        kind for kind in ("kernelizer", "renderer", "runtime") if is_foreign(kind, settings())
+    )
+    return not all(takes_narrow_integers(stage(kind)) for kind in theirs)
 
 
 def _ops_in(roots: Sequence[UOp]) -> set[Op]:

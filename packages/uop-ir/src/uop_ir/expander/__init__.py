@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from uop_ir.dtype import dtypes
+from uop_ir.dtype import NARROW_INTEGERS, dtypes
 from uop_ir.errors import InvalidGraphError, StageError
 from uop_ir.expander import angles, double, single
 from uop_ir.expander.sugar import SUGAR, desugar
@@ -82,7 +82,7 @@ def _is_ours_in_use() -> bool:
 
 def expand(name: str, operands: Sequence[UOp], context: Context = Context()) -> UOp:  # noqa: B008
     """The op `name` as the expander in use builds it, or as ours does if that one declines."""
-    if _is_ours_in_use():
+    if _is_ours_in_use() or any(x.dtype in NARROW_INTEGERS for x in operands):
         return expander(name, operands, context)
     from uop_ir.swap.boundary import call_stage, describe  # `uop run` starts faster without these
     from uop_ir.swap.verify import broke

@@ -37,7 +37,7 @@ def matmul(a: UOp, b: UOp) -> UOp:
 
 
 _F32 = (dtypes.f32,)
-_INTS = (dtypes.i32, dtypes.i64, dtypes.u8)
+_INTS = (dtypes.i32, dtypes.i64, dtypes.u8, dtypes.i8, dtypes.i16, dtypes.u16)
 _NUMBERS = (*_INTS, dtypes.f32, dtypes.f64)
 
 # For each name: how many operands, of which dtypes, and what it means.

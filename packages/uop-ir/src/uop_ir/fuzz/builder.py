@@ -35,6 +35,7 @@ class Feature(Flag):
     EXTENSIONS = auto()  # the ops, dtypes and empty axes that are not in the language
     LARGE = auto()  # shapes that are worth vectors, tiles and threads
     FAULTS = auto()  # now and then, an operand that is not made safe
+    NARROW = auto()  # with the extensions, i8, i16 and u16
 
     LANGUAGE = SHAPES | REDUCTIONS | MEMORY | LOOPS | CALLS | MATH | GRADIENTS | SPECIALS
 
@@ -57,6 +58,7 @@ class RandomValues:
         more = Feature.EXTENSIONS in features
         self.floats = [dtypes.f32] * 4 + [dtypes.f64] * more
         self.ints = [dtypes.i32] * 2 + [dtypes.i64, dtypes.u8] * more
+        self.ints += [dtypes.i8, dtypes.i16, dtypes.u16] * (more and Feature.NARROW in features)
         self.arithmetic = self.floats * 2 + self.ints
         self.dtypes = [*self.arithmetic, dtypes.bool] + [dtypes.f16, dtypes.bf16] * more
 
@@ -160,7 +162,8 @@ class RandomValues:
     def converted(self, x: UOp, dtype: DType) -> UOp:
         if x.dtype.is_float and dtype.is_int and not self.risks_a_fault():
             x = x.cast(dtypes.f32) if x.dtype.is_storage else x
-            x = x.lt(200.0).where(x.maximum(0.0 if dtype is dtypes.u8 else -200.0), 7.0)
+            low, high = max(dtype.limits[0], -200), min(dtype.limits[1], 200)
+            x = x.lt(high).where(x.maximum(low), 7.0)
         return x.cast(dtype)
 
     def fitted(self, x: UOp, shape: Shape) -> UOp:

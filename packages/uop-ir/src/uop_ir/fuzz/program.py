@@ -20,7 +20,7 @@ from uop_ir.walk import toposort
 
 Growth = Callable[[RandomValues], UOp]
 
-_IN_A_LOOP = Feature.MATH | Feature.SPECIALS | Feature.EXTENSIONS | Feature.FAULTS
+_IN_A_LOOP = Feature.MATH | Feature.SPECIALS | Feature.EXTENSIONS | Feature.FAULTS | Feature.NARROW
 _IN_A_CALL = _IN_A_LOOP | Feature.SHAPES | Feature.REDUCTIONS | Feature.CALLS
 _LONGEST_LOOP = 12  # the interpreter runs loops one scalar at a time
 

@@ -42,8 +42,8 @@ def lower_and(a: UOp, b: UOp) -> UOp:
     """a + b is (a ^ b) + 2 * (a and b): the carries are the bits that both have."""
     if a.dtype is dtypes.bool:
         return a.where(b, False)
-    if a.dtype is dtypes.u8:
-        return a.cast(dtypes.i32).apply(Op.AND, b.cast(dtypes.i32)).cast(dtypes.u8)
+    if a.dtype.itemsize < 4:
+        return a.cast(dtypes.i32).apply(Op.AND, b.cast(dtypes.i32)).cast(a.dtype)
     carries = (a + b - (a ^ b)) // 2  # Right in all but the sign bit, which the doubling lost.
     negative = a.lt(0).apply(Op.AND, b.lt(0))
     return (carries.lt(0) ^ negative).where(carries ^ a.dtype.limits[0], carries)

@@ -22,7 +22,7 @@ from uop_ir.stages import Context
 from uop_ir.swap.config import settings
 from uop_ir.swap.registry import declared_ops, is_swapped, stage, stage_name
 from uop_ir.swap.verify import verify_leaves, verify_nodes
-from uop_ir.swap.view import Restorer, View, is_value
+from uop_ir.swap.view import Restorer, View, has_unknown_dtype, is_value
 from uop_ir.walk import operands, toposort
 
 _EFFECT_OPS = frozenset(
@@ -54,12 +54,14 @@ def simplify(roots: Sequence[UOp], context: Context | None = None) -> list[UOp]:
     context, who = context or settings().context(), describe("simplifier")
     if not is_swapped("simplifier"):
         return verify_nodes(call_stage("simplifier", roots, context), roots, who)
-    takes = PAGE_VALUE_OPS | declared_ops(stage("simplifier"))
+    theirs = stage("simplifier")
+    takes = PAGE_VALUE_OPS | declared_ops(theirs)
     roots = roots if Op.CALL in takes else inline_calls(roots)
     nodes = toposort(roots)
+    unknown = {u for u in nodes if u.op not in takes or has_unknown_dtype(u, theirs)}
     # The order of versions is safe only with a stage that sees all of them, or none.
-    blind = any(u.op in _EFFECT_OPS and u.op not in takes for u in nodes)
-    view = View(nodes, lambda u: u.op not in takes or (blind and not is_value(u)))
+    blind = any(u.op in _EFFECT_OPS for u in unknown)
+    view = View(nodes, lambda u: u in unknown or (blind and not is_value(u)))
     wanted = [*roots, *(x for u in view.hidden for x in operands(u))]
     wanted = [x for x in dict.fromkeys(wanted) if x not in view.hidden]
     shown = [view.shown[x] for x in wanted]

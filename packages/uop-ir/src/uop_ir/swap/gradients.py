@@ -29,7 +29,7 @@ from uop_ir.swap.boundary import PAGE_VALUE_OPS, call_stage, describe
 from uop_ir.swap.config import settings
 from uop_ir.swap.registry import declared_ops, is_swapped, load_stage, stage
 from uop_ir.swap.verify import verify_leaves, verify_nodes
-from uop_ir.swap.view import Restorer, View, is_value
+from uop_ir.swap.view import Restorer, View, has_unknown_dtype, is_value
 from uop_ir.walk import substitute, toposort
 
 
@@ -51,8 +51,14 @@ class _CutGraph:
     def __init__(self, y: UOp, xs: Sequence[UOp], context: Context) -> None:
         self.y, self.xs, self.context = y, xs, context
         self.nodes = toposort([y, *xs])
-        extra_ops = declared_ops(stage("autodiff"))
-        self.view = view = View(self.nodes, lambda u: u.op not in extra_ops and _has_no_rule(u))
+        theirs = stage("autodiff")
+        extra_ops = declared_ops(theirs)
+
+        def hides(node: UOp) -> bool:
+            has_no_rule = node.op not in extra_ops and _has_no_rule(node)
+            return has_no_rule or has_unknown_dtype(node, theirs)
+
+        self.view = view = View(self.nodes, hides)
         self.path = _on_a_path(self.nodes, y, xs)
         # The hidden nodes that the gradient must cross: the tanh.
         self.cuts = [u for u in view.hidden if u in self.path]

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Collection
 from functools import reduce
 from types import ModuleType
 from typing import Any
 
+from uop_ir.dtype import NARROW_INTEGERS
 from uop_ir.errors import SettingError, StageError
 from uop_ir.ops import Op
 from uop_ir.stages import API_VERSION
@@ -57,6 +59,12 @@ def is_swapped(kind: str) -> bool:
 def declared_ops(found: Any) -> frozenset[Op]:
     """The ops that a stage says it takes beyond the core."""
     return frozenset(getattr(found, "ops", ()))
+
+
+def takes_narrow_integers(found: Any) -> bool:
+    """Whether a stage says that it takes i8, i16 and u16."""
+    listed = getattr(found, "dtypes", ())
+    return isinstance(listed, Collection) and NARROW_INTEGERS.issubset(listed)
 
 
 def offered(kind: str) -> dict[str, str]:

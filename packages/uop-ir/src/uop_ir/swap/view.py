@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from uop_ir.dtype import dtypes
+from uop_ir.dtype import NARROW_INTEGERS, dtypes
 from uop_ir.node import UOp
 from uop_ir.ops import Op
+from uop_ir.swap.registry import takes_narrow_integers
 from uop_ir.swap.verify import broke
 from uop_ir.walk import operands, toposort
 
@@ -14,6 +15,12 @@ from uop_ir.walk import operands, toposort
 def is_value(node: UOp) -> bool:
     """Whether a node is neither an effect nor memory."""
     return node.dtype is not dtypes.void and not node.is_memory
+
+
+def has_unknown_dtype(node: UOp, stage: object) -> bool:
+    """Whether a node makes or uses a narrow integer, which `stage` does not take."""
+    is_narrow = any(u.dtype in NARROW_INTEGERS for u in (node, *node.src))
+    return is_narrow and not takes_narrow_integers(stage)
 
 
 class View:

@@ -120,6 +120,15 @@ UOP_INLINE i32x8 widen_u8x8(u8x8 x) {
 }
 
 #if !defined(__clang__) && defined(__AVX2__)
+UOP_INLINE i32x8 widen_i8x8(i8x8 x) {
+  typedef char bytes __attribute__((vector_size(16)));
+  return __builtin_ia32_pmovsxbd256((bytes)(i64x2){(i64)x, 0});
+}
+
+#if !defined(__clang__) && defined(__AVX2__)
+UOP_INLINE i32x8 widen_i16x8(i16x8 x) { return __builtin_ia32_pmovsxwd256(x); }
+
+#if !defined(__clang__) && defined(__AVX2__)
 UOP_INLINE i32x8 widen_u16x8(u16x8 x) { return __builtin_ia32_pmovzxwd256((i16x8)x); }
 
 #if !defined(__clang__) && defined(__AVX2__)
@@ -137,6 +146,17 @@ UOP_INLINE f32x8 unpack_f16_u16x8(u16x8 x) { return __builtin_ia32_vcvtph2ps256(
 UOP_INLINE i32x16 widen_u8x16(u8x16 x) {
   typedef char bytes __attribute__((vector_size(16)));
   return __builtin_ia32_pmovzxbd512_mask((bytes)x, (i32x16){0}, -1);
+}
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE i32x16 widen_i8x16(i8x16 x) {
+  typedef char bytes __attribute__((vector_size(16)));
+  return __builtin_ia32_pmovsxbd512_mask((bytes)x, (i32x16){0}, -1);
+}
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE i32x16 widen_i16x16(i16x16 x) {
+  return __builtin_ia32_pmovsxwd512_mask(x, (i32x16){0}, -1);
 }
 
 #if !defined(__clang__) && defined(__AVX512F__)

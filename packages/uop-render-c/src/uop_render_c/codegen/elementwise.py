@@ -52,6 +52,8 @@ _LOGIC = {
     Op.XOR: _DIFFERS,
     Op.CMPEQ: _OPERATORS[Op.CMPEQ],
 }
+# The integers that C computes with as `int`.
+_SMALL = ("u8", "i8", "u16", "i16")
 # These give the same on i32 as on i64, if their operands and their result all fit.
 _NARROWABLE = {*_OPERATORS, Op.MAX, Op.MIN, Op.WHERE, Op.CAST} - {Op.FDIV, Op.SHL, Op.SHR}
 
@@ -132,10 +134,15 @@ class Arithmetic:
             return x
         if x.lanes == 1:
             return self.code.value(Form(f"({element}){{}}", UNARY, UNARY), (x,), element)
-        if x.element in ("u8", "u16"):
+        if x.element in _SMALL:
             return self.convert(self.call("widen", x, element="i32"), element)
-        if element == "u8":
-            return self.call("low8", self.convert(x, "i32"), element="u8")
+        if element in _SMALL:
+            bits = element[1:]
+            low = self.call(f"low{bits}", self.convert(x, "i32"), element=f"u{bits}")
+            as_signed = Form(f"({element}x{x.lanes}){{}}", UNARY, UNARY)
+            return (
+                low if element[0] == "u" else self.code.value(as_signed, (low,), element, x.lanes)
+            )
         form = Form(f"__builtin_convertvector({{}}, {element}x{x.lanes})")
         return self.code.value(form, (x,), element, x.lanes)
 
@@ -190,6 +197,8 @@ class Arithmetic:
             return x
         if target.is_float:
             return self.call("as_float", x, element=target.name)
+        if x.element in _SMALL:
+            return self.convert(x, target.name)
         return self.call("canonical_bits", x, element=target.name)
 
     # ---- The ops
@@ -286,10 +295,13 @@ class Arithmetic:
                 b = self.code.value(_OPERATORS[Op.AND], (b, self._like(b, last)), element, lanes)
             if a.type == "i64" and a.const is not None:
                 a = self.code.leaf(f"(i64){a.text}", "i64")
-        if element == "u8":
-            if lanes == 1:  # C widens the operands to int
-                form = form._replace(text=f"(u8)({form.text})", binds=UNARY)
-        elif op is Op.SHL or (op in (Op.ADD, Op.MUL) and (lanes > 1 or may_wrap(node))):
+        if element in _SMALL and lanes == 1:  # C widens the operands to int
+            if op in (Op.MUL, Op.SHL) and element != "u8":  # which could overflow, or be negative
+                a = self.convert(a, "u32")
+            form = form._replace(text=f"({element})({form.text})", binds=UNARY)
+        elif element[0] == "i" and (
+            op is Op.SHL or (op in (Op.ADD, Op.MUL) and (lanes > 1 or may_wrap(node)))
+        ):
             # Vectors always go unsigned: GCC 12 miscompiles `INT_MIN > -v` for a signed vector.
             if lanes == 1:
                 return self._wrapping(form, a, b)

@@ -18,7 +18,8 @@ from uop_render_c.codegen.library import prelude
 
 STANDARD_TYPES = {
     **{"bool": "bool", "f32": "float", "f64": "double"},
-    **{"u8": "uint8_t", "u16": "uint16_t", "i32": "int32_t", "i64": "int64_t"},
+    **{f"i{bits}": f"int{bits}_t" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}_t" for bits in (8, 16)},
 }
 
 

@@ -20,11 +20,11 @@ _RESERVED = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl complex
     concept const const_cast consteval constexpr constinit continue decltype default delete do
     double dynamic_cast else enum errno explicit export extern false float for friend goto i386 if
-    inline int int32_t int64_t linux long math_errhandling mutable namespace new noexcept not not_eq
-    nullptr operator or or_eq private protected public register requires restrict return short
-    signed sizeof static static_assert static_cast stderr stdin stdout struct switch template this
-    thread_local throw true try typedef typeid typename typeof uint16_t uint64_t uint8_t union unix
-    unsigned using virtual void volatile wchar_t while xor xor_eq
+    inline int int8_t int16_t int32_t int64_t linux long math_errhandling mutable namespace new
+    noexcept not not_eq nullptr operator or or_eq private protected public register requires
+    restrict return short signed sizeof static static_assert static_cast stderr stdin stdout struct
+    switch template this thread_local throw true try typedef typeid typename typeof uint16_t
+    uint64_t uint8_t union unix unsigned using virtual void volatile wchar_t while xor xor_eq
 """
 
 

@@ -18,8 +18,8 @@ from uop_tensor.tensor import Tensor
 
 FORMAT_VERSION = "1"
 _VERSION_KEY = "uop_format_version"
-_OUR_TYPES = {"BOOL", "U8", "I32", "I64", "F16", "BF16", "F32", "F64"}
-_WIDENED_TYPES = {"I8", "I16", "U16", "U32", "U64"}
+_OUR_TYPES = {"BOOL", "U8", "I8", "U16", "I16", "I32", "I64", "F16", "BF16", "F32", "F64"}
+_WIDENED_TYPES = {"U32", "U64"}
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 # The Hugging Face client refuses a file whose metadata names no format that it knows.
 _METADATA = {_VERSION_KEY: FORMAT_VERSION, "format": "pt"}

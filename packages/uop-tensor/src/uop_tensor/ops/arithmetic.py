@@ -42,7 +42,7 @@ def pair(x: Tensor, other: Any, wraps: bool = False) -> tuple[Tensor, DType]:
     """`other` as a tensor, and the dtype that it and `x` promote to.
 
     A Python number takes the dtype of `x`, unless it is of a higher kind or does not fit. With
-    `wraps`, u8 stays u8 even then, as in PyTorch.
+    `wraps`, an integer of 8 or 16 bits stays as it is even then, as in PyTorch.
     """
     mine = x._value.type
     dtype = mine[0]
@@ -65,7 +65,7 @@ def pair(x: Tensor, other: Any, wraps: bool = False) -> tuple[Tensor, DType]:
         return number(float(other), working_type(dtype)), dtype
     if dtype is dtypes.bool and not isinstance(other, bool):
         dtype = dtypes.i32
-    if not dtype.limits[0] <= other <= dtype.limits[1] and not (wraps and dtype is dtypes.u8):
+    if not dtype.limits[0] <= other <= dtype.limits[1] and not (wraps and dtype.itemsize < 4):
         if not -(2**63) <= other < 2**63:
             raise OverflowError(f"{other} does not fit in i64")
         dtype = dtypes.i32 if -(2**31) <= other < 2**31 else dtypes.i64

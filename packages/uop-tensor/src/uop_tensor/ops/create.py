@@ -132,7 +132,8 @@ def host_data(read: Callable[[], Any], dtype: DType = dtypes.f32) -> Tensor:
 def from_dlpack(source: Any) -> Tensor:
     """A copy of any array that speaks DLPack, in its own dtype."""
     array = foreign.from_dlpack(source)
-    kept = dtypes.from_numpy(array.dtype) if array.dtype.kind in "fV" else None  # "V" is bf16
+    is_ours = array.dtype.kind in "fV" or array.dtype.itemsize <= 2  # "V" is bf16
+    kept = dtypes.from_numpy(array.dtype) if is_ours else None
     return wrap(value_from(array, kept))
 
 

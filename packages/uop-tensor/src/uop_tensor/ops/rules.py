@@ -15,6 +15,7 @@ from uop_tensor.engine.value import Shape, Type
 Axes = int | Sequence[int] | None
 F = TypeVar("F", bound=Callable[..., Any])
 
+_INTEGERS = sorted((d for d in dtypes.all if d.is_int), key=lambda d: d.itemsize)
 _CATEGORY = {"bool": 0, "int": 1, "float": 2}
 
 
@@ -27,7 +28,10 @@ def as_method(function: F, name: str, doc: str) -> F:
 
 
 def promote(a: DType, b: DType) -> DType:
-    """The higher of bool, int and float; within one, the wider. f16 with bf16 is f32."""
+    """The higher of bool, int and float; within one, the narrowest that holds both."""
+    if a.is_int and b.is_int:
+        low, *_, high = sorted(a.limits + b.limits)
+        return next(d for d in _INTEGERS if d.limits[0] <= low and high <= d.limits[1])
     if a.kind == b.kind and a.itemsize == b.itemsize and a is not b:
         return dtypes.f32
     return max(a, b, key=lambda d: (_CATEGORY[d.kind], d.itemsize))
