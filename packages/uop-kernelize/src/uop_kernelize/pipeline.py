@@ -5,8 +5,10 @@ from __future__ import annotations
 from uop_ir import ELEMENTWISE_OPS, Context, Graph, Op, Plan, run_order
 from uop_kernelize.cpu.kernels import make_kernels
 from uop_kernelize.cpu.machine import budget_for
+from uop_kernelize.fusion.correlate import correlate
 from uop_kernelize.fusion.fuse import fuse, kept_alone
 from uop_kernelize.fusion.group import group
+from uop_kernelize.fusion.images import lay_out_images
 from uop_kernelize.fusion.reassociate import reassociate
 from uop_kernelize.memory import plan_memory
 from uop_kernelize.nests.rangeify import rangeify
@@ -21,7 +23,10 @@ class Kernelizer:
     def __call__(self, graph: Graph, context: Context, /) -> Plan:
         """Cut a shaped graph into kernels, and give each its loops and its memory."""
         budget = budget_for(context)
-        graph = reassociate(graph, context) if budget.tiles else graph
+        if budget.tiles:
+            graph = correlate(graph, context)
+            graph = lay_out_images(graph, context)
+            graph = reassociate(graph, context)
         order = run_order(graph)
         stored = fuse(order, context)
         steps, blocks = rangeify(graph, order, stored, kept_alone(stored))

@@ -86,7 +86,7 @@ def _scratch_for_a_tile(job: Job, rows: Rows, writer: Writer) -> dict[UOp, UOp]:
         scratch[block] = writer.scratch(block.dtype, width * rows.height)
         if layout and width % (layout.stride * layout.size) == 0:
             writer.layouts.chosen[scratch[block]] = layout
-        else:
+        elif layout or block in job.open:
             writer.layouts.open.add(scratch[block])
     for block, earlier in _in_place(job).items():
         scratch[block] = scratch[earlier]

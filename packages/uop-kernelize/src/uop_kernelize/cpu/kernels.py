@@ -27,8 +27,8 @@ def make_kernels(
 ) -> list[Kernel]:
     """A kernel for each group. Its args number blocks."""
     users = Counter(block for group in groups for block in {*group.reads, *group.writes})
-    movable = blocks.free if is_tuned(context) else set()
-    wanted = (wanted_layouts(nest) for group in groups for nest in group.nests)
+    movable = blocks.free - blocks.staged.keys() if is_tuned(context) else set()
+    wanted = (wanted_layouts(nest, blocks.staged) for group in groups for nest in group.nests)
     layouts = {b: layout for some in wanted for b, layout in some.items() if b in movable}
     done: dict[Job, Scheduled] = {}
     kernels = []

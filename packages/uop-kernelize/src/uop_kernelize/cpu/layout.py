@@ -7,6 +7,7 @@ leaves its result channels-last, and the pooling after it has contiguous vectors
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -78,17 +79,34 @@ class Layouts:
         return self.apply(nest, moved)
 
 
-def wanted_layouts(nest: Nest) -> dict[UOp, Layout]:
-    """For each block that a fold reads at clamped indices, a layout that has a plain axis last.
+def wanted_layouts(nest: Nest, staged: Mapping[UOp, int]) -> dict[UOp, Layout]:
+    """The layouts in which a nest would like to find the blocks that it reads."""
+    lasts = [staged[view.memory] for view in nest.writes if view.memory in staged]
+    if lasts and nest.term is None:
+        found = [(view.memory, _with_last(nest, view, lasts[0])) for view in nest.reads]
+    else:
+        found = [(view.memory, _with_plain_last(nest, view)) for view in nest.term_reads]
+    moved = ((block, x) for block, x in found if x and x.stride > 1 and x.size >= FEWEST_LANES)
+    return {block: x for block, x in moved if block.size % (x.stride * x.size) == 0}
+
+
+def _with_last(nest: Nest, view: UOp, size: int) -> Layout | None:
+    """The layout that makes a read contiguous over the nest's last `size` points."""
+    terms, layout = Linear.of(view.src[1]).terms, None
+    for axis in reversed(nest.axes):
+        layout = layout or Layout(terms.get(axis, 0), 1)
+        if layout.size == size or terms.get(axis) != layout.stride * layout.size:
+            break
+        layout = Layout(layout.stride, layout.size * extent(axis))
+    return layout if layout and layout.size == size else None
+
+
+def _with_plain_last(nest: Nest, view: UOp) -> Layout | None:
+    """For a fold's read at clamped indices, a layout that has an axis with no clamp last.
 
     Lanes along a clamped axis must be read one by one, and that would be paid for every term.
     """
-    wanted = {}
-    for view in nest.term_reads:
-        terms = Linear.of(view.src[1]).terms
-        plain = [axis for axis in nest.axes if axis in terms and extent(axis) >= FEWEST_LANES]
-        if plain and any(u.op is Op.MIN for u in toposort(terms)):
-            layout = min(Layout(terms[axis], extent(axis)) for axis in plain)
-            if layout.stride > 1 and view.memory.size % (layout.stride * layout.size) == 0:
-                wanted[view.memory] = layout
-    return wanted
+    terms = Linear.of(view.src[1]).terms
+    plain = [axis for axis in nest.axes if axis in terms and extent(axis) >= FEWEST_LANES]
+    clamped = any(u.op is Op.MIN for u in toposort(terms))
+    return min(Layout(terms[axis], extent(axis)) for axis in plain) if plain and clamped else None

@@ -87,7 +87,7 @@ def _tidy_parts(nest: Nest, writer: Writer) -> list[Nest]:
         return [coalesce(nest, ids) if context.opt else nest]
     nest = refine(nest, ids)
     if nest.term is not None:
-        return [coalesce(nest, ids, keep_fold_order=not nest.may_reorder(context.numerics))]
+        return [coalesce(nest, ids, keep_fold_order=True)]
     if writer.layouts.open.intersection(nest.nodes):  # all the parts must agree on one layout
         nest = coalesce(nest, ids)
         nest = writer.layouts.settle(nest, best_lane(writer.problem(nest))[1])

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from uop_ir import Context, Op, UOp
 from uop_kernelize.cpu.layout import Layouts
-from uop_kernelize.nests.access import in_memory_order, strides
+from uop_kernelize.nests.access import strides
 from uop_kernelize.nests.nest import Nest, extent
 from uop_kernelize.nests.product import Product, Side
 
@@ -119,7 +119,7 @@ class Problem(Work):
     def fold_order(self, rows: Side) -> list[UOp]:
         """A contraction's fold axes, in the order that its rows have them, if that is allowed."""
         axes = self.nest.fold_axes
-        return in_memory_order(axes, rows.views) if self.may_reorder else list(axes)
+        return list(axes)
 
     def name(self, axis: UOp) -> str:
         return self._names[axis]

@@ -14,12 +14,13 @@ class Blocks:
     """A block is a BUFFER node whose slot indexes `storage`. The caller's come first.
 
     A block in `single` is written whole by one nest, and read only after that. One in `free` is
-    also seen by nests alone, so its elements may lie in any order.
+    also seen by nests alone, so its elements may lie in any order, unless it is `staged`.
     """
 
     storage: list[Storage] = field(default_factory=list)
     single: set[UOp] = field(default_factory=set)
     free: set[UOp] = field(default_factory=set)
+    staged: dict[UOp, int] = field(default_factory=dict)  # each with the size of its last axis
 
     def add(self, dtype: DType, size: int, slot: int | None = None, zeroed: bool = False) -> UOp:
         self.storage.append(Storage(dtype, size, slot, zeroed))

@@ -52,6 +52,8 @@ class _Nester:
             self.blocks.single.add(block)
             if store is None:
                 self.blocks.free.add(block)
+            if node.op is Op.STAGE:
+                self.blocks.staged[block] = node.shape[-1] if node.shape else 1
         self.homes[node] = block
 
     def _assemble(self, node: UOp, block: UOp) -> None:

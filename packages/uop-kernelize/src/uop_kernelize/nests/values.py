@@ -27,3 +27,15 @@ def outputs_of(order: list[UOp]) -> dict[UOp, UOp]:
             if buffer.op is Op.BUFFER and users[buffer] == 2:
                 found.setdefault(unreshaped(value), node.src[1])
     return found
+
+
+def factors_of(x: UOp) -> tuple[UOp, ...]:
+    """If `x` is a product, its factors, with a size of 1 on each axis that only repeats them."""
+    product, order = (x.src[0], x.arg) if x.op is Op.PERMUTE else (x, range(len(x.shape)))
+    return tuple(_unexpanded(a).permute(order) for a in product.src) if product.op is Op.MUL else ()
+
+
+def _unexpanded(x: UOp) -> UOp:
+    if x.op is Op.PERMUTE:
+        return _unexpanded(x.src[0]).permute(x.arg)
+    return x.src[0].reshape(x.src[0].shape or (1,) * len(x.shape)) if x.op is Op.EXPAND else x

@@ -17,7 +17,9 @@ from uop_kernelize.nests.nest import extent, volume
 TRANSPOSED = 3.0
 # Cycles for each lane of a vector that is put together one element at a time. Fitted.
 GATHERED = 1.5
-# The same for a store is a little dearer, so that a tie goes to contiguous stores.
+# Cycles for a vector that is read backwards, or from every other element: loads and a shuffle.
+SHUFFLED_STEPS, SHUFFLED = (-1, 2), 2.0
+# A store lane by lane is a little dearer than such a load, so that a tie goes to contiguous stores.
 SCATTER_PENALTY = 1.1
 # Cycles a vector that a later reader may spend on undoing a layout that is not row-major. The
 # readers of an image mostly follow it, but a transposed matrix is nearly always undone. Fitted.
@@ -71,16 +73,22 @@ def access_cost(
     """
     lanes = lanes_for(extent(lane), target)
     wide = [axis for axis in others if extent(axis) >= lanes]
-    awkward = (steps for steps in accesses if steps.get(lane, 0) not in (0, 1))
-    return sum(TRANSPOSED if 1 in map(steps.get, wide) else GATHERED * lanes for steps in awkward)
+
+    def cost(steps: Mapping[UOp, int]) -> float:
+        if steps[lane] in SHUFFLED_STEPS:
+            return SHUFFLED
+        return TRANSPOSED if 1 in map(steps.get, wide) else GATHERED * lanes
+
+    return sum(cost(steps) for steps in accesses if steps.get(lane, 0) not in (0, 1))
 
 
 def write_cost(work: Problem, lane: UOp) -> float:
     """The extra cycles a vector for a nest's writes, with the best layouts that they can take."""
-    cost = 0.0
+    cost, target = 0.0, work.context.target
     for view in work.nest.writes:
         if (layout := work.layouts.layout_for(view, lane)) is None:
-            cost += SCATTER_PENALTY * access_cost([strides(view)], lane, work.context.target)
+            scattered = strides(view).get(lane, 0) not in (0, 1)
+            cost += scattered * SCATTER_PENALTY * GATHERED * lanes_for(extent(lane), target)
         elif layout.stride > 1 and view.memory.op is Op.BUFFER:
             cost += UNUSUAL_LAYOUT if len(work.nest.axes) > 2 else TRANSPOSED_MATRIX
     return cost

@@ -115,7 +115,7 @@ class Model:
         """The cycles to put a vector of the panel together, if it is not contiguous."""
         moves = list(map(strides, self.panel_side.views))
         cost = access_cost(moves, self.lane, self.target, self.work.nest.fold_axes)
-        along_terms = all(move.get(self.fold_order[-1]) == 1 for move in moves)
+        along_terms = all(1 in map(move.get, self.fold_order) for move in moves)
         in_squares = along_terms and self.terms >= self.lanes
         return min(cost, TRANSPOSED * len(moves)) if in_squares else cost
 

@@ -31,9 +31,10 @@ def pack_rows(operand: UOp, cut: Cut, turn: bool, writer: Writer) -> tuple[Body,
 def pack_panel(operand: UOp, cut: Cut, keep_all: bool, writer: Writer) -> tuple[Body, UOp]:
     """Gather one slice of one panel. With `keep_all`, each panel has a place of its own.
 
+    The terms keep the order that they have in memory, so the copy can take whole squares of them.
     In the operand that is returned, `cut.column` counts from the start of the panel.
     """
-    terms, span = cut.slices.inner, cut.span
+    terms, span = in_memory_order(cut.slices.inner, views_in(operand)), cut.span
     kept = [cut.panel] if keep_all and cut.panel is not ZERO else []
     size = volume(terms) * span
     scratch = writer.scratch(operand.dtype, volume(kept) * size)

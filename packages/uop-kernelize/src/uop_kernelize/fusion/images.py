@@ -1,0 +1,122 @@
+"""Lay images out so that sliding windows have channels in the vector lanes.
+
+Programs keep an image as planes, (channels, height, width). A row of a plane often fills vectors
+badly, and a window with a step skips elements of it. So the image is stored channels-last, which
+costs little, as it is mostly stored anyway for its padding:
+
+    window(x)   ->   window(stage(x.permute(channels last)).permute(back))
+
+A convolution then sums over its channels innermost, if the numerics allow another order.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from uop_ir import ELEMENTWISE_OPS, MOVEMENT_OPS, Context, Graph, Op, UOp, toposort
+from uop_kernelize.nests.values import factors_of
+
+# Fewer channels than this do not fill a vector.
+FEW_CHANNELS = 8
+# Channels are summed in blocks of up to this many, so that a block's weights lie together.
+CHANNEL_BLOCK = 64
+# A depthwise window leaves planes this wide as they are. Their rows fill vectors well, and each
+# plane is padded and used while it is in the L1 cache. Fitted.
+WIDE_PLANE = 32
+
+_KEEP_LAYOUT = ELEMENTWISE_OPS | MOVEMENT_OPS
+
+
+class Convolution(NamedTuple):
+    """A sum of `patches * kernel` over `channels` and the taps of `window`, in that order."""
+
+    window: UOp
+    patches: UOp
+    kernel: UOp
+    channels: int
+    is_dense: bool  # it takes many channels to many
+
+
+def lay_out_images(graph: Graph, context: Context) -> Graph:
+    nodes = toposort(graph.roots)
+    windows = _channels_last(nodes) if context.numerics == "fast" else set()
+    if not windows:
+        return graph
+    new: dict[UOp, UOp] = {}
+    for node in nodes:
+        new[node] = rebuilt = node.with_src(tuple([new[x] for x in node.src]))
+        if node in windows:
+            new[node] = rebuilt.with_src((_staged(rebuilt.src[0], _channel_axis(node)),))
+        elif (found := _convolution(node)) and found.window in windows:
+            new[node] = _channels_innermost(rebuilt)
+    return graph.with_roots([new[root] for root in graph.roots])
+
+
+def _channels_last(nodes: list[UOp]) -> set[UOp]:
+    """The windows whose image is best channels-last: for a convolution, or as it is so already."""
+    found = {node: c for node in nodes if (c := _convolution(node))}
+    windows = {c.window for c in found.values() if c.is_dense and c.channels >= FEW_CHANNELS}
+    depthwise = {c.window for c in found.values() if c.channels == 1 and not c.is_dense}
+    few_outputs = {c.window for c in found.values() if c.channels > 1 and not c.is_dense}
+    follow: set[UOp] = set()  # the values that a convolution leaves channels-last
+    for node in nodes:
+        if node.op is Op.WINDOW and node.shape[_channel_axis(node)] >= FEW_CHANNELS:
+            narrow = node in depthwise and node.src[0].shape[-1] < WIDE_PLANE
+            padded = node.src[0].op is not Op.LOAD and node not in few_outputs
+            if math.prod(node.arg.size) > 1 and (narrow or (padded and node.src[0] in follow)):
+                windows.add(node)
+        elif node in found and found[node].is_dense:
+            follow.add(node)
+        elif node.op in _KEEP_LAYOUT and not follow.isdisjoint(node.src):
+            follow.add(node)
+    return windows
+
+
+def _channel_axis(window: UOp) -> int:
+    lead = window.shape[: -2 * len(window.arg.size)]
+    return max((k for k, size in enumerate(lead) if size > 1), default=0)
+
+
+def _convolution(node: UOp) -> Convolution | None:
+    if node.op is not Op.REDUCE or node.arg.op is not Op.ADD:
+        return None
+    factors, pop = factors_of(node.src[0]), node.arg.pop
+    for patches, kernel in (factors, factors[::-1]) if factors else ():
+        window = patches
+        while window.op in (Op.PERMUTE, Op.RESHAPE):
+            window = window.src[0]
+        if window.op is not Op.WINDOW or math.prod(taps := window.arg.size) == 1:
+            continue
+        if patches.shape[:pop] == kernel.shape[:pop] and patches.shape[:pop][-len(taps) :] == taps:
+            channels = math.prod(patches.shape[: pop - len(taps)])
+            is_dense = node.src[0].size >= FEW_CHANNELS * patches.size
+            return Convolution(window, patches, kernel, channels, is_dense)
+    return None
+
+
+def _staged(x: UOp, axis: int) -> UOp:
+    """`x`, stored with this axis last."""
+    order = [*(k for k in range(len(x.shape)) if k != axis), axis]
+    return x.permute(order).apply(Op.STAGE).permute([order.index(k) for k in range(len(order))])
+
+
+def _channels_innermost(node: UOp) -> UOp:
+    """The convolution as a sum over blocks of channels, taps, and the channels of a block."""
+    found = _convolution(node)
+    assert found is not None
+    taps, channels = found.window.arg.size, found.channels
+    if channels == 1:  # it is depthwise, so its kernel's channels go in the lanes too
+        shape = node.src[0].shape
+        terms = found.patches.expand(shape) * found.kernel.apply(Op.STAGE).expand(shape)
+        return terms.reduce(*node.arg)
+    sizes = range(CHANNEL_BLOCK, CHANNEL_BLOCK // 4, -FEW_CHANNELS)
+    block = next((size for size in sizes if channels % size == 0), channels)
+    pop = len(taps) + 2
+
+    def in_blocks(x: UOp) -> UOp:
+        x = x.reshape((channels // block, block, *taps, *x.shape[node.arg.pop :]))
+        x = x.permute([0, *range(2, pop), 1, *range(pop, len(x.shape))])
+        return x.expand((*x.shape[:pop], *node.shape))
+
+    return (in_blocks(found.patches) * in_blocks(found.kernel)).reduce(Op.ADD, pop)
