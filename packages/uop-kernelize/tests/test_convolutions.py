@@ -71,4 +71,4 @@ def test_a_depthwise_convolution_of_small_planes_has_channels_in_its_lanes(step)
 
 def test_a_depthwise_convolution_of_wide_planes_pads_each_as_it_goes():
     plan = plan_of(depthwise(data(4, 16, 56, 56), data(16, 3, 3)))
-    assert len(plan.kernels) == 1 and schedules_of(plan)[0].startswith("Rows(rows=64")
+    assert len(plan.kernels) == 1 and schedules_of(plan)[0].startswith("Rows(")

@@ -56,26 +56,33 @@ def lay_out_images(graph: Graph, context: Context) -> Graph:
 def _channels_last(nodes: list[UOp]) -> set[UOp]:
     """The windows whose image is best channels-last: for a convolution, or as it is so already."""
     found = {node: c for node in nodes if (c := _convolution(node))}
-    windows = {c.window for c in found.values() if c.is_dense and c.channels >= FEW_CHANNELS}
+    windows = {c.window for c in found.values() if c.is_dense and _sums_a_vector(c)}
     depthwise = {c.window for c in found.values() if c.channels == 1 and not c.is_dense}
     few_outputs = {c.window for c in found.values() if c.channels > 1 and not c.is_dense}
-    follow: set[UOp] = set()  # the values that a convolution leaves channels-last
+    follow = {node for node, c in found.items() if c.is_dense}  # these will be channels-last
     for node in nodes:
-        if node.op is Op.WINDOW and node.shape[_channel_axis(node)] >= FEW_CHANNELS:
+        if node.op is Op.WINDOW and _channels(node) >= FEW_CHANNELS:
             narrow = node in depthwise and node.src[0].shape[-1] < WIDE_PLANE
-            padded = node.src[0].op is not Op.LOAD and node not in few_outputs
-            if math.prod(node.arg.size) > 1 and (narrow or (padded and node.src[0] in follow)):
+            follows = node.src[0] in follow and node not in few_outputs
+            if math.prod(node.arg.size) > 1 and (narrow or follows):
                 windows.add(node)
-        elif node in found and found[node].is_dense:
-            follow.add(node)
         elif node.op in _KEEP_LAYOUT and not follow.isdisjoint(node.src):
             follow.add(node)
     return windows
 
 
 def _channel_axis(window: UOp) -> int:
+    """The last axis of several elements before those that the window slides along, or -1."""
     lead = window.shape[: -2 * len(window.arg.size)]
-    return max((k for k, size in enumerate(lead) if size > 1), default=0)
+    return max((k for k, size in enumerate(lead) if size > 1), default=-1)
+
+
+def _channels(window: UOp) -> int:
+    return window.shape[axis] if (axis := _channel_axis(window)) >= 0 else 1
+
+
+def _sums_a_vector(found: Convolution) -> bool:
+    return min(found.channels, _channels(found.window)) >= FEW_CHANNELS
 
 
 def _convolution(node: UOp) -> Convolution | None:

@@ -67,6 +67,8 @@ def _join(
         return None
     if not (can_move(first, blocks) and can_move(second, blocks)):
         return None
+    if not blocks.staged.keys().isdisjoint(first.writes):  # its readers find it as it is stored
+        return None
     folds = bool(producer.term) + bool(consumer.term)
     if volume(producer.axes) != volume(consumer.axes) or folds > with_folds:
         return None
