@@ -7,9 +7,10 @@ The gradients repeat parts of the forward pass, which hash-consing shares again 
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import uop_ir
 from uop_tensor.engine import custom
@@ -27,8 +28,12 @@ from uop_tensor.engine.handle import (
 from uop_tensor.engine.origins import following
 from uop_tensor.engine.realize import begin_step, catch_up, has_failed, realize_soon
 from uop_tensor.engine.record import outputs_of, record
-from uop_tensor.engine.value import Recipe, Value, Walk, params_for
+from uop_tensor.engine.sizes.gradients import gradient_recipe
+from uop_tensor.engine.value import Recipe, Type, Value, Walk, params_for
 from uop_tensor.errors import GradientError, warn
+
+if TYPE_CHECKING:
+    from uop_ir import Settings
 
 _recipes: StructureCache[Recipe] = StructureCache(256)
 
@@ -84,21 +89,44 @@ def gradients(
     wanted = tuple([place.get(x, x.type) for x in targets])
     settings = uop_ir.settings(quick=True)
 
-    def differentiate(operands: list[Value]) -> Recipe:
-        nodes = params_for(
-            [*operands, *filter(None, given), *(x for x in targets if x not in place)]
-        )
-        with following() as origins:
-            pairs = zip(walk.lower(nodes), given, strict=True)
-            y = custom.total([custom.dot(y, nodes[x]) if x else y.reshape(()) for y, x in pairs])
-            found = custom.gradients(y, [nodes[x] for x in targets], settings.context("fast"))
-        return Recipe([nodes[x] for x in (*operands, *filter(None, given))], found, origins)
+    seeded = tuple(map(bool, given))
 
-    recipe, operands = _recipes.find(walk, (wanted, *map(bool, given), settings), differentiate)
+    def build(operands: list[Value]) -> Recipe:
+        differentiate = functools.partial(_differentiate, wanted, seeded, settings)
+        if settings.autodiff != "default" or uop_ir.wants_origins():
+            return differentiate(walk, operands)
+        types = [x.type for x in targets]
+        return gradient_recipe(walk, operands, types, (wanted, seeded, settings), differentiate)
+
+    recipe, operands = _recipes.find(walk, (wanted, seeded, settings), build)
     for changing in operands[len(walk.inputs) :]:
         changing.become_data()  # or the plan cache would need another step to see it change
     found = outputs_of(record(recipe, [*operands, *filter(None, given)]))
     return [Found(t, wrap(g), x in place) for (x, t), g in zip(targets.items(), found, strict=True)]
+
+
+def _differentiate(
+    wanted: Sequence[int | Type],
+    seeded: Sequence[bool],
+    settings: Settings,
+    walk: Walk,
+    operands: Sequence[Value],
+) -> Recipe:
+    """The gradients, over the operands and then the seeds of the roots that are `seeded`.
+
+    Each of `wanted` is a position among the inputs, or the type of a tensor that plays no part.
+    """
+    seeds = [
+        Value(y.type) if has_one else None for y, has_one in zip(walk.roots, seeded, strict=True)
+    ]
+    targets = [walk.inputs[k] if isinstance(k, int) else Value(k) for k in wanted]
+    given = [*operands, *filter(None, seeds)]
+    nodes = params_for([*dict.fromkeys(given + targets)])
+    with following() as origins:
+        pairs = zip(walk.lower(nodes), seeds, strict=True)
+        y = custom.total([custom.dot(y, nodes[x]) if x else y.reshape(()) for y, x in pairs])
+        found = custom.gradients(y, [nodes[x] for x in targets], settings.context("fast"))
+    return Recipe([nodes[x] for x in given], found, origins)
 
 
 def _seed(y: Any, seed: Any) -> Value | None:

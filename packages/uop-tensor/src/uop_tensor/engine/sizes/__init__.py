@@ -5,6 +5,7 @@ records differ in nothing but their numbers, those that differ become data of on
 
 form       a graph with its numbers taken out
 pattern    which of those numbers change, and which change together
+gradients  the gradient at new sizes, from two earlier ones
 padded     a value whose changing axes are padded to a capacity
 reshaping  reshapes of such a value
 rules      every other op on such values

@@ -23,7 +23,9 @@ from uop_tensor.engine.value import Recipe, Value, Walk, constant
 
 Numbers = NDArray[np.int64]
 
-_CONST, _PAD, _GUARD, _CALL = Op.CONST, Op.PAD, Op.GUARD, Op.CALL
+LARGEST_REPEATED = 16  # steps
+
+_CONST, _PARAM, _PAD, _GUARD, _CALL = Op.CONST, Op.PARAM, Op.PAD, Op.GUARD, Op.CALL
 _RISKY = {Op.DIV, Op.MOD, Op.SHL, Op.SHR, Op.CAST}  # asking every node would double the time
 _RISKY |= {Op.SHRINK, Op.UPDATE, Op.INDEX, Op.GATHER, Op.SCATTER_ADD}
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("q")
@@ -81,32 +83,34 @@ def _split(params: Sequence[UOp], outputs: Sequence[UOp]) -> Split:
     numbers: list[int] = []
     places: dict[UOp, int] = {}
 
-    def place_of(x: UOp) -> int:
-        # Each use of a constant is a step, or a size that happened to equal one would change
-        # the form.
-        if x.op is not _CONST:
-            return places[x]
-        steps.append((_CONST, (), None, x.dtype, (), False))
-        numbers.append(bits_of(x.arg, x.dtype))
-        return len(steps) - 1
-
-    for node in toposort([*params, *outputs]):
+    def write(node: UOp) -> int:
         op, arg, shape = node.op, node.arg, node.shape
+        src = tuple([places[x] if x in places else write(x) for x in node.src])
+        numbers.extend(shape)
         if op is _CONST:
-            continue
-        if op is _CALL:
-            return _split(params, inline_calls(outputs))
-        src = tuple(map(place_of, node.src))
-        numbers += shape
-        if op is _PAD:
-            numbers += [amount for pair in arg for amount in pair]
+            numbers.append(bits_of(arg, node.dtype))
+            arg = None
+        elif op is _PAD:
+            numbers.extend([amount for pair in arg for amount in pair])
             arg = None
         elif op is _GUARD:
             arg = arg.kind  # its message may name a size
-        places[node] = len(steps)
         sizes = tuple([n if n < 2 else 2 for n in shape])
         steps.append((op, src, arg, node.dtype, sizes, op in _RISKY and may_fault(node)))
-    results = tuple(map(place_of, outputs))
+        return len(steps) - 1
+
+    # Two constants are one node when their sizes happen to be equal, which must not change the
+    # form. So a small graph of constants is written out again at each of its uses.
+    repeated: dict[UOp, int] = {}  # the number of steps in each
+    for node in toposort([*params, *outputs]):
+        if node.op is _CALL:
+            return _split(params, inline_calls(outputs))
+        count = 1 + sum([repeated.get(x, LARGEST_REPEATED) for x in node.src])
+        if count <= LARGEST_REPEATED and node.op is not _PARAM:
+            repeated[node] = count
+        else:
+            places[node] = write(node)
+    results = tuple([places[x] if x in places else write(x) for x in outputs])
     key = tuple(steps), len(params), results
     form = _forms.get(key) or _forms.put(key, Form(*key))
     return Split(form, np.array(numbers, np.int64))

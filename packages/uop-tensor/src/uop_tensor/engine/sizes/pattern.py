@@ -42,9 +42,20 @@ class Pattern:
 
     def values_in(self, numbers: Numbers) -> Numbers | None:
         """The value of each symbol, or None if `numbers` do not fit."""
-        values, expected = numbers[self._firsts], self._numbers.copy()
-        expected[self._positions] = values[self._at_positions]
-        return values if np.array_equal(expected, numbers) else None
+        values = numbers[self._firsts]
+        return values if np.array_equal(self._filled(values), numbers) else None
+
+    def completed(self, start: Numbers) -> Numbers | None:
+        """The numbers that fit and begin with `start`, if that gives every symbol a value."""
+        if (self._firsts >= len(start)).any():
+            return None
+        numbers = self._filled(start[self._firsts])
+        return numbers if np.array_equal(numbers[: len(start)], start) else None
+
+    def _filled(self, values: Numbers) -> Numbers:
+        numbers = self._numbers.copy()
+        numbers[self._positions] = values[self._at_positions]
+        return numbers
 
     def widened(self, numbers: Numbers) -> Pattern:
         """The pattern with the fewest symbols that fits all that this one does, and `numbers`."""

@@ -69,7 +69,7 @@ class PaddedPlan:
         def choose(symbol: Symbol) -> int:
             n = values[symbol.index]
             # Of several sizes, one would soon pass its capacity unless all had some to spare.
-            capacity = 1 << (n + (n // 4 if len(given) > 1 else 0) - 1).bit_length()
+            capacity = 1 << (n + (n // 2 if len(given) > 1 else 0) - 1).bit_length()
             if n <= (before := earlier.get(symbol.position, 0)) <= max(n * MOST_WASTE, SMALL):
                 capacity = before
             least[symbol] = min(n, capacity // MOST_WASTE if capacity > SMALL else 0)
