@@ -3,6 +3,7 @@
 from uop_ir import dtypes
 from uop_tensor.autograd import Function, grad
 from uop_tensor.engine.jit.function import jit
+from uop_tensor.engine.jit.pure import pure
 from uop_tensor.engine.modes import no_grad
 from uop_tensor.errors import AnomalyError, ExportError, GradientError, JitError
 from uop_tensor.exporting import export
@@ -22,4 +23,5 @@ __all__ = [
     "jit",
     "no_grad",
     "plan",
+    "pure",
 ]
