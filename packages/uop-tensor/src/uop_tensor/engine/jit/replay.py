@@ -3,7 +3,8 @@
 Tensors from outside are numbered as in the trace: the arguments, then the others as they were met.
 The plan's outputs are numbered too. A replay is little more than tables between the two:
 
-    the plan reads     some of: the outsiders' data, what the host reads on each call, constants
+    the plan reads     some of: the outsiders' data, what the host reads on each call, constants,
+                       and what was prepared from the weights
     the plan gives     the results, the new values of what was assigned, and the gradients left
 """
 
@@ -23,6 +24,7 @@ from uop_tensor.engine.interrupts import finish
 from uop_tensor.engine.jit.arguments import status
 from uop_tensor.engine.jit.exchange import Segments
 from uop_tensor.engine.jit.guards import Guards
+from uop_tensor.engine.jit.prepared import Prepared, prepare
 from uop_tensor.engine.jit.trace import Outsider, Trace
 from uop_tensor.engine.jit.trees import map_leaves
 from uop_tensor.engine.memory import Block
@@ -109,7 +111,7 @@ class Replay:
         self.types = [x.type for x in self.outputs.values]
         self.escaped = [(x, self.outputs.values[x._value]) for x in escaped]
         self.writes = bool(self.outputs.assigned or self.outputs.grads or escaped)
-        places = self._note_inputs(trace, self._compile(trace, settings))
+        places = self._note_inputs(trace, self._compile(trace, arguments, settings))
         self._note_histories(trace, returned, places)
 
     def _note_outsiders(self, trace: Trace, arguments: int) -> None:
@@ -141,30 +143,36 @@ class Replay:
         self.is_flat = type(result) is tuple and list(self.result) == list(slots.values())
         return returned
 
-    def _compile(self, trace: Trace, settings: Settings) -> list[Value]:
+    def _compile(self, trace: Trace, arguments: int, settings: Settings) -> list[Value]:
         """Find or compile the plan. Gives its operands."""
         roots = list(self.outputs.values)
         self.walk = Walk([*roots, *(x for made in trace.exchanges for x in made.sent)])
         self.step: Step | Segments | None = None
+        self.prepared: Prepared | None = None
         operands: list[Value] = []
         if trace.exchanges:
             self.step = Segments(self.walk, roots, trace.exchanges, settings)
             operands = self.step.operands
         elif roots:
-            self.step, operands = find_step(self.walk, settings)
+            kept = (x for x in trace.outsiders[arguments:] if not (x.assigned or x.grad_changed))
+            weights = {x.placeholder: x.position for x in kept if not x.grad_of}
+            walk, self.prepared = prepare(self.walk, weights, settings)
+            self.step, operands = find_step(walk, settings)
         return operands
 
     def _note_inputs(self, trace: Trace, operands: list[Value]) -> dict[Value, int]:
-        """Each call lays out the outsiders' data, the host's and the constants, in that order.
+        """Each call lays out the outsiders' data, the host's, the constants and the prepared.
 
         `feed` has each operand's place in that list. Gives the place of every input.
         """
         varying = [*(x.placeholder for x in trace.outsiders), *(x for x, _ in trace.host)]
-        known = set(varying)
+        prepared = self.prepared.placeholders if self.prepared else []
+        known = {*varying, *prepared}
         constants = [x for x in operands if x not in known]
         places = {value: k for k, value in enumerate([*varying, *constants])}
-        self.feed = [places[x] for x in operands]
-        self.feed_all = self.feed == list(places.values())
+        fed = places | {value: k for k, value in enumerate(prepared, len(places))}
+        self.feed = [fed[x] for x in operands]
+        self.feed_all = self.feed == list(fed.values())
         self.host = [(read, x.type[0].numpy) for x, read in trace.host]
         self.constants = [x.block or Block(array_of(x)) for x in constants]
         self.constant_arrays = [block.array for block in self.constants]
@@ -230,11 +238,13 @@ class Replay:
             for read, dtype in self.host:
                 arrays.append(np.array(read(), dtype).ravel())
             arrays += self.constant_arrays
+            if self.prepared:
+                arrays += self.prepared.arrays(values, debug, started)
             operands = arrays if self.feed_all else [*map(arrays.__getitem__, self.feed)]
             blocks = self.step(operands, debug, started) if self.step else []
             if self.writes or self.effects or stores:
                 write = partial(self._write, tensors, blocks)
-                finish([write, *self.effects, *[prepare() for prepare in stores]])
+                finish([write, *self.effects, *[store() for store in stores]])
             else:
                 end_step()
         except BaseException:

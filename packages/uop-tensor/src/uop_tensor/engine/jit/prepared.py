@@ -1,0 +1,173 @@
+"""Do once what a step would do on every call with weights that it leaves alone.
+
+    (conv(x) - mean) * ((var + eps).rsqrt() * gain)   ->   (conv(x) - mean) * scale
+    few_rows @ w                                      ->   few_rows @ turned.T
+
+`scale` and `turned` come from a plan of their own, which runs again whenever a weight has changed.
+A few rows run through `turned` in long streams, where they would take `w` in short pieces.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from uop_ir import ELEMENTWISE_OPS, Op, UOp, dtypes, toposort
+from uop_tensor.engine.cache import spelling
+from uop_tensor.engine.memory import Block
+from uop_tensor.engine.record import interned
+from uop_tensor.engine.run import array_of, find_step
+from uop_tensor.engine.value import Recipe, Value, Walk, params_for
+
+if TYPE_CHECKING:
+    from uop_ir import Settings
+
+# What is prepared is kept beside the weights, so one step may have no more than this.
+MOST_BYTES = 64 << 20
+# A smaller matrix stays in the cache, where its order hardly matters.
+LARGE_MATRIX = 1 << 16
+# One row streams through a matrix in either order. With more than these, packing it costs little.
+FEW_ROWS = range(2, 65)
+
+_VIEWS = frozenset((Op.CONST, Op.PARAM, Op.DETACH, Op.RESHAPE, Op.PERMUTE, Op.EXPAND))
+_ARITHMETIC = ELEMENTWISE_OPS | {Op.REDUCE}
+
+
+@dataclass(eq=False)
+class _Made:
+    """Prepared data. It holds its sources, so that no other block can be taken for one of them."""
+
+    sources: list[Block | None]
+    results: list[Block]
+
+
+# The traces of one model, for inputs of many shapes, share one copy.
+_shared: weakref.WeakValueDictionary[Hashable, _Made] = weakref.WeakValueDictionary()
+
+
+class Prepared:
+    """The plan for `recipes`, which gives the data of each of their placeholders."""
+
+    def __init__(
+        self, recipes: Mapping[Value, Value], weights: Mapping[Value, int], settings: Settings
+    ) -> None:
+        self.placeholders, walk = list(recipes), Walk(list(recipes.values()))
+        self.step, operands = find_step(walk, settings)
+        self.places = [weights[x] for x in walk.inputs]
+        self.numbers = [array_of(x) for x in operands[len(walk.inputs) :]]
+        self.key = (walk.key, tuple(spelling(x.number) for x in walk.numbers), settings)
+        self.made: _Made | None = None
+
+    def arrays(self, outsiders: Sequence[Value], debug: int, started: float) -> list[NDArray[Any]]:
+        sources, made = [outsiders[k].block for k in self.places], self.made
+        if made is None or made.sources != sources or None in sources:
+            key = (self.key, *map(id, sources))
+            if None in sources or (made := _shared.get(key)) is None:
+                arrays = [array_of(outsiders[k]) for k in self.places] + self.numbers
+                made = _shared[key] = _Made(sources, self.step(arrays, debug, started))
+            self.made = made
+        return [block.array for block in made.results]
+
+
+def prepare(
+    walk: Walk, weights: Mapping[Value, int], settings: Settings
+) -> tuple[Walk, Prepared | None]:
+    """The walk without its work on `weights` alone, and the plan for that work, if there is any.
+
+    Each weight comes with its number among the step's outsiders.
+    """
+    if not weights or not settings.opt:
+        return walk, None
+    recipes: dict[Value, Value] = {}
+    stand_ins: dict[Value, Value] = {}
+    room = MOST_BYTES
+    for value in (*_computed_from(weights, walk), *_worth_turning(weights, walk)):
+        if _bytes(value) <= room:
+            room -= _bytes(value)
+            recipe = _turned(value) if value in weights else value
+            recipes[placeholder := Value(recipe.type)] = recipe
+            stand_ins[value] = _turned(placeholder) if value in weights else placeholder
+    if not recipes:
+        return walk, None
+    for value in walk.in_order():
+        src = walk.edges.get(value, ())
+        if value not in stand_ins and any(x in stand_ins for x in src):
+            stand_ins[value] = Value(value.type, value.op, tuple(stand_ins.get(x, x) for x in src))
+    return Walk([stand_ins.get(x, x) for x in walk.roots]), Prepared(recipes, weights, settings)
+
+
+def _computed_from(weights: Mapping[Value, int], walk: Walk) -> list[Value]:
+    """The last values that take arithmetic, need only weights, and are no larger than a weight."""
+    largest = dict.fromkeys(walk.numbers, 0) | {x: _bytes(x) for x in weights}
+    computed: set[Value] = set()
+    found: dict[Value, None] = {}
+    for value in walk.in_order():
+        src = walk.edges.get(value, ())
+        if src and all(x in largest for x in src) and (ops := _ops_of(value)):
+            size, is_wide = max(largest[x] for x in src), value.type[0] in (dtypes.f32, dtypes.f64)
+            if ops <= _VIEWS | _ARITHMETIC and is_wide and _bytes(value) <= size:
+                largest[value] = size
+                if not (ops <= _VIEWS and computed.isdisjoint(src)):
+                    computed.add(value)
+                continue
+        found |= dict.fromkeys(x for x in src if x in computed)
+    return list(found)
+
+
+def _ops_of(value: Value) -> set[Op]:
+    """The ops in a value's recipe, if that has one output."""
+    recipe = value.op
+    single = isinstance(recipe, Recipe) and len(recipe.outputs) == 1
+    return {u.op for u in toposort(recipe.outputs)} if single else set()  # type: ignore[union-attr]
+
+
+def _worth_turning(weights: Mapping[Value, int], walk: Walk) -> Iterator[Value]:
+    """The large matrices whose one use is in a product of a few rows with their columns."""
+    matrices = [x for x in walk.inputs if x in weights and len(x.type[1]) == 2]
+    matrices = [x for x in matrices if x.type[0] is dtypes.f32 and _bytes(x) >= 4 * LARGE_MATRIX]
+    if not matrices:
+        return
+    params = params_for(walk.inputs)
+    nodes = toposort(walk.lower(params))
+    users = Counter(x for node in nodes for x in node.src)
+    wanted = set()
+    for node in nodes:
+        if node.op is Op.REDUCE and node.arg.pop == 1:
+            product, axis = _behind_views(node.src[0], 0)
+            for factor in product.src if product.op is Op.MUL else ():
+                matrix, summed = _behind_views(factor, axis)
+                if summed == 0 and factor.size // max(matrix.size, 1) in FEW_ROWS:
+                    wanted.add(matrix)
+    yield from (x for x in matrices if params[x] in wanted and users[params[x]] == 1)
+
+
+def _behind_views(x: UOp, axis: int) -> tuple[UOp, int]:
+    """What `x` rearranges or repeats, and which of its axes is x's `axis`."""
+    while x.op in (Op.PERMUTE, Op.EXPAND, Op.RESHAPE) and x.src[0].shape:
+        shape = x.src[0].shape
+        if x.op is Op.PERMUTE:
+            axis = x.arg[axis]
+        elif x.op is Op.RESHAPE:
+            place = (math.prod(x.shape[:axis]), x.shape[axis])
+            same = [k for k, size in enumerate(shape) if (math.prod(shape[:k]), size) == place]
+            if not same:
+                break
+            axis = same[0]
+        x = x.src[0]
+    return x, axis
+
+
+def _turned(matrix: Value) -> Value:
+    param = UOp.param(0, *matrix.type)
+    recipe = interned([param], [param.permute((1, 0))])
+    return Value(recipe.types[0], recipe, (matrix,))
+
+
+def _bytes(value: Value) -> int:
+    return value.type[0].itemsize * math.prod(value.type[1])

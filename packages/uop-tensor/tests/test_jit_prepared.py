@@ -1,0 +1,71 @@
+"""Under `jit`, work on weights alone is done once, and again when they change."""
+
+import numpy as np
+import pytest
+
+from uop_ir.driver.compiled import OBSERVERS
+from uop_tensor import Tensor, jit, nn
+from uop_tensor.engine.jit import prepared
+
+rng = np.random.default_rng(0)
+
+
+def randn(*shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+@pytest.fixture
+def runs():
+    """For each plan that runs, the sizes of its buffers."""
+    seen = []
+    OBSERVERS.append(lambda _, buffers: seen.append([x.size for x in buffers]))
+    yield seen
+    OBSERVERS.pop()
+
+
+def count(runs, call):
+    runs.clear()
+    return call().numpy(), len(runs)
+
+
+def test_a_batch_norms_scale_is_made_once_and_follows_its_statistics(runs):
+    norm, x = nn.BatchNorm2d(3), randn(2, 3, 4, 4)
+    f = jit(lambda x: norm(x).detach())
+    for var in (1.0, 4.0, 9.0):
+        norm.running_var.assign(Tensor(np.full(3, var, np.float32)))
+        with nn.eval():
+            (first, plans), (second, fewer) = (count(runs, lambda: f(Tensor(x))) for _ in range(2))
+        assert (plans, fewer) == (2, 1) and first.tobytes() == second.tobytes()
+        np.testing.assert_allclose(first, x / np.sqrt(var + 1e-5), rtol=1e-6)
+
+
+def test_a_weight_that_another_step_updates_is_prepared_anew():
+    w = Tensor(np.ones(8192, np.float32))
+    read, update = jit(lambda x: x * (w * w)), jit(lambda: w.assign(w + 1))
+    for k in range(1, 9, 2):
+        assert read(Tensor(np.ones(8192, np.float32))).numpy().tolist() == [k * k] * 8192
+        update(), update()
+
+
+def test_few_rows_share_one_turned_matrix(runs):
+    matrix = randn(256, 288)
+    w = Tensor(matrix)
+    f = jit(lambda x: x @ w)
+    for rows, plans in [(3, 2), (3, 1), (5, 1), (1, 1)]:
+        x = randn(rows, 256)
+        y, found = count(runs, lambda x=x: f(Tensor(x)))
+        assert found == plans
+        np.testing.assert_allclose(y, x @ matrix, atol=1e-4)
+
+
+def test_a_result_keeps_its_gradient():
+    w, x = Tensor([1.0, 2.0], requires_grad=True), Tensor([3.0, 4.0])
+    jit(lambda x: (x * (w * w)).sum())(x).backward()
+    assert w.grad.numpy().tolist() == [6.0, 16.0]
+
+
+def test_nothing_is_prepared_that_is_in_order_or_would_take_much_memory(runs, monkeypatch):
+    w, narrow, x = Tensor(randn(256, 256)), Tensor(np.ones(256, np.uint8)), Tensor(randn(3, 256))
+    assert count(runs, lambda: jit(lambda x: x @ w.T + narrow.float() * 2)(x))[1] == 1
+    monkeypatch.setattr(prepared, "MOST_BYTES", 1000)
+    assert count(runs, lambda: jit(lambda x: x @ w + x @ (w * 2))(x))[1] == 1
