@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from uop_ir.errors import InvalidGraphError
@@ -20,25 +20,35 @@ class Graph:
     Each of `roots` is a version of memory that must be reached, or a CHECK that must be made.
     A check's code is an index into `hazards`; of several that fail, the lowest is reported.
     `origins`, if given, name the user's lines for `explain`. They change no result.
+
+    The buffers whose slots are `spared` are each stored once, whole. A compiled run that fails
+    leaves them as they were. `compile` raises NotImplementedError where it cannot promise that.
     """
 
     buffers: tuple[UOp, ...]
     roots: tuple[UOp, ...]
     hazards: tuple[Hazard, ...] = ()
     origins: Origins | None = field(default=None, compare=False, repr=False)
+    spared: tuple[int, ...] = ()
 
     @staticmethod
-    def of(inputs: Sequence[UOp], outputs: Sequence[UOp]) -> Graph:
+    def of(
+        inputs: Sequence[UOp], outputs: Sequence[UOp], over: Mapping[int, int] | None = None
+    ) -> Graph:
         """The program that computes the values `outputs` from the nodes `inputs`.
 
-        It has a buffer for each input, used or not, and then one for each output.
+        It has a buffer for each input, used or not, and then one for each output. But output k
+        is written over input `over[k]`, if there is one, and that buffer is spared.
         """
-        buffers = [UOp.buffer(k, x.dtype, x.size) for k, x in enumerate([*inputs, *outputs])]
+        over = over or {}
+        fresh = [y for k, y in enumerate(outputs) if k not in over]
+        buffers = [UOp.buffer(k, x.dtype, x.size) for k, x in enumerate([*inputs, *fresh])]
         loads = {x: b.load().reshape(x.shape) for x, b in zip(inputs, buffers, strict=False)}
-        results = zip(buffers[len(inputs) :], substitute(outputs, loads), strict=True)
-        return Graph(
-            tuple(buffers), tuple(b.after(b.store(y.reshape(b.shape))) for b, y in results)
-        )
+        unused, roots = iter(buffers[len(inputs) :]), []
+        for k, y in enumerate(substitute(outputs, loads)):
+            buffer = buffers[over[k]] if k in over else next(unused)
+            roots.append(buffer.after(buffer.store(y.reshape(buffer.shape))))
+        return Graph(tuple(buffers), tuple(roots), spared=tuple(over.values()))
 
     def with_roots(self, roots: Sequence[UOp]) -> Graph:
         return replace(self, roots=tuple(roots))

@@ -32,6 +32,7 @@ from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_elementwise, lower_pla
 from uop_ir.lower.empty import remove_empty_values
 from uop_ir.lower.faults import make_faults_explicit
 from uop_ir.lower.prefixes import lower_prefixes
+from uop_ir.lower.spared import spare_buffers
 from uop_ir.lower.writes import isolate_lost_writes
 from uop_ir.node import UOp
 from uop_ir.ops import MATH_OPS, PREFIX_OPS, STRUCTURAL_OPS, Hazard, Op
@@ -50,6 +51,8 @@ from uop_ir.swap.registry import (
 )
 from uop_ir.swap.verify import broke, verify_plan
 from uop_ir.walk import substitute, toposort, transform
+
+_SPARING_STAGES = ("simplifier", "kernelizer", "renderer", "runtime")
 
 
 @contextlib.contextmanager
@@ -70,6 +73,9 @@ def compile(graph: Graph, *, default_numerics: Numerics = "exact") -> Compiled:
     """Compile `graph` with the stages and settings in force, ready to run on its buffers."""
     chosen, context = settings(), _context(default_numerics)
     debug = chosen.debug
+    # Someone else's runtime may be interrupted midway, and their other stages need not overwrite.
+    if graph.spared and any(is_foreign(kind, chosen) for kind in _SPARING_STAGES):
+        raise NotImplementedError("only our own stages can spare a graph's buffers")
     whole, constants = arrays_as_buffers(graph)
     # Whoever watches the passes at work must see them run.
     is_watched = debug >= 3 or chosen.explaining or is_recording()
@@ -180,7 +186,7 @@ def render_plan(plan: Plan, context: Context) -> str:
 def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = True) -> Graph:
     """`graph` as a kernelizer meets it: simplified, safe, and with only the core and `ops`."""
     _verify_roots(graph)
-    graph, given = _number_asserts(graph), len(graph.hazards)
+    graph, given, spared = _number_asserts(graph), len(graph.hazards), graph.spared
     present = _ops_in(graph.roots)
     if Op.CALL in present:
         graph = inline_keeping_arguments(graph)
@@ -205,6 +211,7 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
     if present & PREFIX_OPS and PREFIX_OPS - ops:
         graph = lower_prefixes(graph)
     graph = graph.with_roots([root for root in simplify(graph.roots, context) if _matters(root)])
+    graph = spare_buffers(graph, spared) if spared else graph
     present = _ops_in(graph.roots)
     if Op.KERNEL in present:
         from uop_ir.loops.fit import fit_loops
@@ -309,7 +316,7 @@ def arrays_as_buffers(graph: Graph) -> tuple[Graph, tuple[NDArray[Any], ...]]:
     loads = {u: b.load().reshape(u.shape) for u, b in zip(arrays, buffers, strict=True)}
     roots = tuple(substitute(graph.roots, loads))
     contents = tuple(np.require(u.arg.data, requirements=("C", "A")).reshape(-1) for u in arrays)
-    return Graph((*graph.buffers, *buffers), roots, graph.hazards), contents
+    return replace(graph, buffers=(*graph.buffers, *buffers), roots=roots), contents
 
 
 def _spelled_out(array: UOp) -> UOp:

@@ -13,6 +13,7 @@ from uop_kernelize.cpu.body import Job, Scheduled, write_body
 from uop_kernelize.cpu.describe import name_of, note_on
 from uop_kernelize.cpu.layout import Layout, wanted_layouts
 from uop_kernelize.cpu.machine import MIN_PARALLEL_CYCLES, VECTOR_SPEEDUP, is_tuned
+from uop_kernelize.cpu.overlap import on_copies, stores_into, updated_by_folds
 from uop_kernelize.fusion.rows import Group
 from uop_kernelize.nests.blocks import Blocks
 
@@ -32,7 +33,9 @@ def make_kernels(
     layouts = {b: layout for some in wanted for b, layout in some.items() if b in movable}
     done: dict[Job, Scheduled] = {}
     kernels = []
-    for group in groups:
+    todo = groups[::-1]
+    while todo:
+        group = todo.pop()
         # A temporary that no other kernel uses can be scratch, if it is a tile or a few scalars.
         can_hide = group.tiling or not any(nest.axes for nest in group.nests)
         local = [b for b in group.writes if can_hide and b in blocks.free and users[b] == 1]
@@ -47,6 +50,11 @@ def make_kernels(
             if job not in done:
                 done[job] = write_body(job, context, _best_variant(job, name, params, context))
             body, chosen, schedules = done[job]
+            if twice := [
+                b for b in updated_by_folds(group) if stores_into(names[b], body) > b.size
+            ]:
+                todo += on_copies(group, twice, blocks)[::-1]
+                continue
             unscheduled = partial(_unscheduled, job, name, params)
             note = replace(note, schedules=schedules, unscheduled=unscheduled)
             layouts |= {block: chosen[names[block]] for block in shared if names[block] in chosen}

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from uop_ir import ELEMENTWISE_OPS, MOVEMENT_OPS, Context, Op, UOp, dtypes, version_of
 from uop_kernelize.nests.cost import op_cost
-from uop_kernelize.nests.values import is_value, outputs_of, unreshaped
+from uop_kernelize.nests.values import is_value, outputs_of, overwrites_of, unreshaped
 
 # A value is cheap if it takes one full-size read and at most this many cycles, which is about what
 # a store and a load cost. Without optimization the limit is higher, so that kernels are few.
@@ -78,8 +78,10 @@ class _Fuser:
         self.order, self.tuned = order, context.opt > 0
         self.fuse_reduce = context.fuse_reduce
         self.position = {node: k for k, node in enumerate(order)}
-        self.overwritten = {u.src[0]: self.position[u.src[1]] for u in order if u.op is Op.AFTER}
-        self.stored = dict.fromkeys(outputs_of(order), "it is an output")
+        last = overwrites_of(order)  # these stores wait for all else
+        writes = (u.src for u in order if u.op is Op.AFTER and u.src[1] not in last)
+        self.overwritten = {version: self.position[effect] for version, effect in writes}
+        self.stored = dict.fromkeys([*outputs_of(order), *last.values()], "it is an output")
         self.slices = Counter(key for key in map(_slice_key, order) if key)
         self.estimates = self._estimate()
         self.sites: dict[UOp, dict[Site, None]] = defaultdict(dict)

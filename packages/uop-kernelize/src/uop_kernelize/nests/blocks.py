@@ -15,12 +15,17 @@ class Blocks:
 
     A block in `single` is written whole by one nest, and read only after that. One in `free` is
     also seen by nests alone, so its elements may lie in any order, unless it is `staged`.
+
+    `updated` has each block that starts as a copy of a temporary, and that temporary. Each of the
+    `deliveries` copies a block over a caller's buffer, and is to run after all other steps.
     """
 
     storage: list[Storage] = field(default_factory=list)
     single: set[UOp] = field(default_factory=set)
     free: set[UOp] = field(default_factory=set)
     staged: dict[UOp, int] = field(default_factory=dict)  # each with the size of its last axis
+    updated: dict[UOp, UOp] = field(default_factory=dict)
+    deliveries: list[Step] = field(default_factory=list)
 
     def add(self, dtype: DType, size: int, slot: int | None = None, zeroed: bool = False) -> UOp:
         self.storage.append(Storage(dtype, size, slot, zeroed))

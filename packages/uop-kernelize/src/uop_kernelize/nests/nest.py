@@ -123,6 +123,23 @@ def views_in(*expressions: UOp) -> list[UOp]:
     return [u.src[0] for u in toposort(expressions) if u.op is Op.LOAD]
 
 
+def copying(source: UOp, target: UOp) -> Nest:
+    """The nest that copies one block to another."""
+    each = new_axis(source.size, itertools.count())
+    return Nest(() if each is ZERO else (each,), (target.at(each).store(source.at(each).load()),))
+
+
+def copied_by(nest: Nest) -> UOp | None:
+    """The block of which the nest makes a whole copy, if that is all that it does."""
+    store = nest.effects[0]
+    if len(nest.effects) > 1 or store.op is not Op.STORE or store.src[1].op is not Op.LOAD:
+        return None
+    target, source = store.src[0], store.src[1].src[0]
+    is_whole = volume(nest.axes) == source.memory.size == target.memory.size
+    in_step = Linear.of(source.src[1]) == Linear.of(target.src[1])
+    return source.memory if is_whole and in_step else None
+
+
 def new_axis(count: int, ids: Ids) -> UOp:
     """A range of `count`, or the constant 0 where that would do."""
     return ZERO if count == 1 else UOp.range(count, next(ids))

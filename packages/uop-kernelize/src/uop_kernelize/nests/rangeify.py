@@ -9,8 +9,8 @@ from dataclasses import replace
 from uop_ir import Graph, Kernel, Linear, Op, UOp, substitute, toposort, version_of
 from uop_kernelize.nests.blocks import Blocks, Step
 from uop_kernelize.nests.indexing import Indexer
-from uop_kernelize.nests.nest import ZERO, Nest, flatten, refine
-from uop_kernelize.nests.values import is_value, outputs_of, unreshaped
+from uop_kernelize.nests.nest import ZERO, Nest, copied_by, copying, flatten, refine
+from uop_kernelize.nests.values import is_value, outputs_of, overwrites_of, unreshaped
 
 
 def rangeify(
@@ -34,7 +34,7 @@ class _Nester:
         self.blocks = Blocks()
         self.steps: list[Step] = []
         self.homes = {b: self.blocks.add(b.dtype, b.size, b.arg) for b in graph.buffers}
-        self.outputs = outputs_of(order)
+        self.outputs, self.overwrites = outputs_of(order), overwrites_of(order)
         self.users = Counter(x for node in order for x in node.src)
         self.filled = {node.src[0] for node in order if node.op is Op.STORE}
 
@@ -58,7 +58,7 @@ class _Nester:
 
     def _assemble(self, node: UOp, block: UOp) -> None:
         """Write each part of a stack, cat or update to its place."""
-        start = 0
+        start, source = 0, None
         for k, part in enumerate(node.src[:2] if node.op is Op.UPDATE else node.src):
             indexer = Indexer(self.homes)
             axes = indexer.axes(part.shape)
@@ -73,11 +73,36 @@ class _Nester:
                 place = [i + x.cast(i.dtype) for i, x in zip(axes, offsets, strict=True)]
             target = block.at(flatten(place, node.shape).node())
             nest = indexer.nest(axes, target.store(indexer.element(part, axes)))
-            self._add(nest.rewritten({}), node, part=part)
+            nest = nest.rewritten({})
+            if source is not None:
+                nest = self._apart_from(source, nest, node)
+            elif node.op is Op.UPDATE and not k:
+                source = copied_by(nest)
+                if source and unreshaped(part) in self.homes and self.blocks.is_temporary(source):
+                    self.blocks.updated[block] = source
+            self._add(nest, node, part=part)
+
+    def _apart_from(self, source: UOp, patching: Nest, node: UOp) -> Nest:
+        """A patch's nest that does not read the updated block, which may thus be overwritten."""
+        (target,) = patching.writes
+        if all(view.memory is not source for view in patching.reads):
+            return patching
+        if not _reads_what_it_overwrites(on_copy := patching.renamed({source: target.memory})):
+            return on_copy
+        patch = node.src[1]
+        spare = self.blocks.add(patch.dtype, patch.size).at(flatten(patching.axes).node())
+        saving = replace(patching, effects=(spare.store(patching.effects[0].src[1]),))
+        self._add(saving, node, part=patch)
+        return Nest(patching.axes, (target.store(spare.load()),))
 
     def store(self, node: UOp) -> None:
         value = unreshaped(node.src[1])
         if self.outputs.get(value) is node:
+            return
+        if node in self.overwrites:
+            self.blocks.free.discard(self.homes[value])
+            copy = copying(self.homes[value], self.homes[node.src[0]])
+            self.blocks.deliveries.append(Step(copy, (node,)))
             return
         if any(x in self.homes for x in toposort([node.src[1]], _reshaped) if x is not value):
             value = node.src[1]

@@ -17,15 +17,20 @@ def unreshaped(node: UOp) -> UOp:
     return node
 
 
+def final_stores(order: list[UOp]) -> list[UOp]:
+    """The stores that replace the whole of a buffer, and are all that is ever written to it."""
+    used = {x for node in order for x in node.src}
+    last = (node.src[1] for node in order if node.op is Op.AFTER and node not in used)
+    return [store for store in last if store.op is Op.STORE and store.src[0].op is Op.BUFFER]
+
+
 def outputs_of(order: list[UOp]) -> dict[UOp, UOp]:
     """Values that can live in a buffer from the start, as it is only ever written with them."""
     users = Counter(x for node in order for x in node.src)
     found: dict[UOp, UOp] = {}
-    for node in order:
-        if node.op is Op.AFTER and node.src[1].op is Op.STORE and not users[node]:
-            buffer, value = node.src[1].src
-            if buffer.op is Op.BUFFER and users[buffer] == 2:
-                found.setdefault(unreshaped(value), node.src[1])
+    for store in final_stores(order):
+        if users[store.src[0]] == 2:
+            found.setdefault(unreshaped(store.src[1]), store)
     return found
 
 
@@ -39,3 +44,9 @@ def _unexpanded(x: UOp) -> UOp:
     if x.op is Op.PERMUTE:
         return _unexpanded(x.src[0]).permute(x.arg)
     return x.src[0].reshape(x.src[0].shape or (1,) * len(x.shape)) if x.op is Op.EXPAND else x
+
+
+def overwrites_of(order: list[UOp]) -> dict[UOp, UOp]:
+    """The final stores to buffers that are also read, each with its value."""
+    users = Counter(x for node in order for x in node.src)
+    return {u: unreshaped(u.src[1]) for u in final_stores(order) if users[u.src[0]] > 2}
