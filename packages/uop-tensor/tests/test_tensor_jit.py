@@ -249,7 +249,6 @@ def test_a_failed_call_changes_nothing():
         lambda x: x.numpy(),
         lambda x: x if x.sum() > 0 else -x,
         lambda x: x + Tensor.randn(1),
-        lambda x: x[x > 0],
         lambda x: SimpleNamespace(y=x + 1),
     ],
 )

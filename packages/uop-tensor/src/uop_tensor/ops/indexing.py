@@ -165,7 +165,9 @@ def _width(item: Any) -> int:
 
 def _host_mask(mask: Tensor) -> Any:
     if state.symbolic and any(x.block is None for x in Walk([value_of(mask)]).inputs):
-        raise JitError("a shape cannot depend on data under `jit`: use where or masked_fill")
+        if state.trace is None or (data := state.trace.peek(value_of(mask))) is None:
+            raise JitError("a shape cannot depend on data here: use where or masked_fill")
+        return data
     return read(mask, np.ndarray.copy)
 
 

@@ -29,6 +29,8 @@ from uop_tensor.engine.jit.trace import Trace
 from uop_tensor.engine.jit.trees import map_leaves
 from uop_tensor.engine.jit.watch import Watcher
 from uop_tensor.engine.jit.wrapper import Jitted
+from uop_tensor.engine.realize import realize
+from uop_tensor.engine.value import Value
 from uop_tensor.errors import JitError
 
 if TYPE_CHECKING:
@@ -86,6 +88,7 @@ class _Compiled:
         self.function = function
         self.name = getattr(function, "__name__", type(function).__name__)
         self.replays: Cache[list[Replay]] = Cache(MOST_SIGNATURES)
+        self.untraceable: Cache[bool] = Cache(MOST_SIGNATURES)  # where data decides a shape
         self.any_array = True  # until the function turns out to need such an object as it is
         self.escapes = self.retraces = 0
 
@@ -114,6 +117,8 @@ class _Compiled:
                     return self._check(replay, args, named, settings)
                 self.retraces = 0
                 return replay.run(tensors, settings.debug, started, replay.stores)
+        if self.untraceable.get(signature):
+            return self._call_plainly(args, named)
         given = given or self._take_apart(args, named)
         try:
             replay, tensors, streams = self._trace(given, args, named, settings)
@@ -121,8 +126,18 @@ class _Compiled:
             if all(isinstance(x, np.ndarray | np.generic) for x in given.arrays.values()):
                 raise
             return self._call_with_objects(args, named, error)
-        self._keep(signature, given, replay, streams)
+        if streams is not None:
+            self._keep(signature, given, replay, streams)
+        elif not given.arrays:
+            self.untraceable.put(signature, True)
         return replay.run(tensors, settings.debug, started, ())
+
+    def _call_plainly(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        """A trace that serves only one call is slower than none."""
+        result, values = self.function(*args, **named), list[Value]()
+        map_leaves(result, lambda x: values.append(x._value) if isinstance(x, Handle) else x)
+        realize(values)
+        return result
 
     def _call_with_objects(
         self, args: tuple[Any, ...], named: dict[str, Any], error: Exception
@@ -149,9 +164,12 @@ class _Compiled:
 
     def _trace(
         self, given: Arguments, args: tuple[Any, ...], named: dict[str, Any], settings: Settings
-    ) -> tuple[Replay, list[Handle], list[str]]:
-        """Also gives the outsiders, and the names of the streams that it drew from."""
-        trace, was_training = Trace(), state.training
+    ) -> tuple[Replay, list[Handle], list[str] | None]:
+        """Also gives the outsiders, and the names of the streams that it drew from.
+
+        Those are None if data decided a shape, so that the trace holds for this call alone.
+        """
+        trace, was_training = Trace(may_peek=True), state.training
 
         def stand_in(place: int) -> Handle:
             tensor: Handle = trace.admit(given.tensors[place]).stand_in
@@ -176,6 +194,8 @@ class _Compiled:
         replay = Replay(trace, len(given.tensors), result, escaped, settings)
         if (training := state.training) != was_training:
             replay.effects.append(functools.partial(setattr, state, "training", training))
+        if trace.has_peeked:
+            return replay, trace.tensors(), None
         guards, replay.stores = watcher.reads.outcome()
         replay.guards = Guards([*guards, *_unwatched_routes(trace, watcher, reach)])
         return replay, trace.tensors(), watcher.reads.streams

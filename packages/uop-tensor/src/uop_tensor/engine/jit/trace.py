@@ -11,13 +11,17 @@ from operator import call
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from uop_ir import DType, dtypes
 from uop_tensor.engine.handle import H, Handle, unwatched, wrap
 from uop_tensor.engine.jit.exchange import Exchange
 from uop_tensor.engine.jit.precision import Precision
+from uop_tensor.engine.memory import Block
 from uop_tensor.engine.random import next_key
-from uop_tensor.engine.value import Leaf, Value
+from uop_tensor.engine.realize import catch_up
+from uop_tensor.engine.run import compute
+from uop_tensor.engine.value import Leaf, Value, Walk
 from uop_tensor.errors import JitError
 
 
@@ -48,7 +52,10 @@ class Outsider:
 
 
 class Trace:
-    def __init__(self) -> None:
+    """One that `may_peek` is for a call with real data, which may then decide a shape."""
+
+    def __init__(self, may_peek: bool = False) -> None:
+        self.may_peek, self.has_peeked = may_peek, False
         self.own: dict[int, Handle] = {}  # by id, each tensor made during the trace
         self.outsiders: list[Outsider] = []
         self.known: dict[int, Outsider] = {}  # by the id of the tensor, and of its stand-in
@@ -101,6 +108,26 @@ class Trace:
         shape = (2,) if read is next_key and dtype is dtypes.i32 else np.shape(unwatched(read))
         self.host.append((Value((dtype, shape)), read))
         return self.host[-1][0]
+
+    def peek(self, value: Value) -> NDArray[Any] | None:
+        """The data of `value` in this call, for which alone the trace then holds; or else None."""
+        walk = Walk([value])
+        real = {x.placeholder: x.tensor._value for x in self.outsiders}
+        for k, (x, read) in enumerate(self.host if self.may_peek else ()):
+            if x in walk.inputs:  # the step itself must get the same answer, such as a random key
+                answer = np.array(unwatched(read), x.type[0].numpy)
+                self.host[k], real[x] = (x, answer.copy), Value(x.type, block=Block(answer.ravel()))
+        known = [real.get(x, x) for x in walk.inputs]
+        if not self.may_peek or any(x.block is None and x not in real for x in walk.inputs):
+            return None
+        self.has_peeked = True
+        twin, inputs = walk.without_data(walk.inputs)
+        unwatched(catch_up, known)
+        for x, source in zip(inputs, known, strict=True):
+            x.block = source.block
+        (block,) = unwatched(compute, twin.roots)
+        data: NDArray[Any] = block.array.reshape(value.type[1]).copy()
+        return data
 
     def check_gradient_stops(self, reached: Iterable[Value], targets: Container[Value]) -> None:
         if any(x.leaf is None and x not in targets for x in reached):

@@ -1,0 +1,183 @@
+"""Programs whose sizes change: their values, and how often they compile."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from tensor_checks import close, compiles, same
+
+import uop_ir
+from uop_tensor import Tensor, jit, nn
+from uop_tensor.engine import run
+from uop_tensor.engine.cache import Cache
+from uop_tensor.engine.sizes.family import STEADY_CALLS
+
+
+@pytest.fixture(autouse=True)
+def forget(monkeypatch):
+    """Each test starts, and `forget()` starts again, as a process that has seen no shape."""
+
+    def forget():
+        monkeypatch.setattr(run, "families", Cache(256))
+        monkeypatch.setattr(run.steps, "variants", Cache(256))
+
+    forget()
+    return forget
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(0))
+    return powers / powers.sum(0)
+
+
+@pytest.mark.parametrize("wrapper", [jit, lambda f: f])
+def test_compiles_grow_with_the_logarithm_of_the_sizes(wrapper):
+    f = wrapper(lambda x: x.softmax(0) * x.shape[0] + x.mean(0))
+    with compiles() as built:
+        for n in [*range(1, 70), 127, 128, 129, 255, 256, 257]:
+            x = normal(n, 3)
+            y = f(Tensor(x))
+            assert type(y.shape[0]) is int
+            close(y, softmax(x) * n + x.mean(0), rtol=1e-4, atol=1e-6)
+    assert len(built) <= 10
+
+
+def test_sizes_that_change_apart_do_not_compile_for_each_combination():
+    rng = np.random.default_rng(0)
+    with compiles() as built:
+        for m, k, n in rng.integers(17, 100, (40, 3)).tolist():
+            a, b = normal(m, k), normal(k, n)
+            close(Tensor(a) @ Tensor(b), a @ b, atol=1e-4)
+    assert len(built) <= 5
+
+
+def test_training_on_new_sizes_neither_compiles_nor_differentiates_again():
+    w = Tensor(normal(4, 3), requires_grad=True)
+    gradients = mock.patch.object(uop_ir, "gradients", wraps=uop_ir.gradients)
+    with compiles() as built, gradients as differentiated:
+        for n in (19, 31, *range(17, 31)):
+            x, w.grad = normal(n, 4), None
+            (Tensor(x) @ w).square().mean().backward()
+            close(w.grad, 2 * x.T @ (x @ w.numpy()) / (3 * n), rtol=1e-4, atol=1e-6)
+    assert len(built) == 2
+    assert differentiated.call_count == 2
+
+
+def test_the_gradient_of_a_slice_is_not_taken_for_a_copy_of_earlier_ones():
+    """At first the slice leaves out as many elements each time, and then it does not."""
+    for n, kept in [(20, 15), (24, 19), (26, 21), (30, 17), (22, 21)]:
+        x = Tensor(normal(n), requires_grad=True)
+        x[:kept].sum().backward()
+        same(x.grad, np.arange(n) < kept)
+
+
+def test_a_second_derivative_at_a_size_whose_first_was_never_built():
+    for n in (20, 24, 26, 30):
+        x = Tensor(normal(n), requires_grad=True)
+        (x * x * x).sum().backward(create_graph=True)
+        first, x.grad = x.grad, None
+        first.sum().backward()
+        close(x.grad, 6 * x.numpy())
+
+
+def test_a_shape_that_keeps_coming_gets_a_plan_of_its_own():
+    with compiles() as built:
+        for n in [20] + [21] * 3 * STEADY_CALLS:
+            close(Tensor(normal(n)).sum(), normal(n).sum(), atol=1e-5)
+    assert [plan.graph.buffers[0].size for plan in built] == [20, 32, 21]
+
+
+def test_a_new_shape_after_a_steady_one_gets_a_plan_of_its_own_at_once():
+    with compiles() as built:
+        for n in [32] * STEADY_CALLS + [20]:
+            Tensor(normal(n)).sum().item()
+    assert [plan.graph.buffers[0].size for plan in built] == [32, 20]
+
+
+def test_many_shapes_that_each_last_a_while_do_not_each_compile():
+    with compiles() as built:
+        for n in np.repeat(range(33, 65), STEADY_CALLS + 2):
+            Tensor(normal(n)).sum().item()
+    assert len(built) <= 6
+
+
+def test_a_bad_index_is_reported_with_the_true_size():
+    for n in (20, 21):
+        same(Tensor(normal(n))[Tensor([n - 1])], normal(n)[-1:])
+    with pytest.raises(IndexError, match="axis of size 22: it is 25"):
+        Tensor(normal(22))[Tensor([25])].numpy()
+
+
+def test_empty_and_single_sizes_among_the_others():
+    for n in (5, 0, 7, 1, 0, 2, 1, 6):
+        x = normal(n, 3)
+        close(Tensor(x).sum(0), x.sum(0), atol=1e-6)
+
+
+def experts_step(w, optimizer, x):
+    loss = 0
+    for e in range(2):
+        rows = (x[:, 0] > 0).eq(bool(e)).nonzero()[:, 0]
+        loss = loss + (x[rows] @ w[e]).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step(loss)
+    return loss
+
+
+@pytest.mark.parametrize("wrapper", [jit, lambda f: f])
+def test_sizes_that_data_decides(wrapper):
+    wanted = [normal(4, 3), -normal(4, 3) / 2]
+    w = [Tensor(start, requires_grad=True) for start in wanted]
+    optimizer = nn.SGD(w, lr=0.1)
+    step = wrapper(lambda x: experts_step(w, optimizer, x))
+    rng = np.random.default_rng(0)
+    with compiles() as built:
+        for _ in range(20):
+            x = rng.standard_normal((80, 4), np.float32)
+            step(Tensor(x))
+            for e in range(2):
+                rows = x[(x[:, 0] > 0) == e]
+                wanted[e] = wanted[e] - 0.1 * 2 * rows.T @ (rows @ wanted[e]) / (3 * len(rows))
+    for got, want in zip(w, wanted, strict=True):
+        close(got, want, rtol=1e-4, atol=1e-6)
+    assert len(built) <= 8
+
+
+def test_a_mask_under_jit_sees_the_random_numbers_that_the_step_uses():
+    calls = []
+
+    @jit
+    def survivors(x):
+        calls.append(1)
+        dropped = x.dropout(0.5, True)
+        return dropped[dropped.ne(0)], dropped
+
+    for _ in range(3):
+        kept, dropped = survivors(np.ones(40, np.float32))
+        same(kept, np.full(np.count_nonzero(dropped.numpy()), 2.0))
+    assert len(calls) == 3
+
+
+def attention_step(n):
+    x, w = (Tensor(normal(*s), requires_grad=True) for s in ((2, n, 24), (24, 24)))
+    y = (x @ w).layer_norm()
+    y = y.scaled_dot_product_attention(y, x, is_causal=True)
+    y.square().mean().backward()
+    Tensor.realize_all(y, x.grad, w.grad)
+    return [t.numpy().tobytes() for t in (y, x.grad, w.grad)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("numerics", ["exact"])
+def test_bits_do_not_depend_on_the_shapes_seen_before(numerics, forget):
+    with uop_ir.options(numerics=numerics):
+        alone = attention_step(37)
+        forget()
+        with compiles() as built:
+            assert [attention_step(n) for n in (41, 60, 37)][-1] == alone
+    assert len(built) == 2
