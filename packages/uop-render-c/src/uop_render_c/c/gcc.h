@@ -139,9 +139,6 @@ UOP_INLINE u8x8 low8_i32x8(i32x8 x) {
   return (u8x8)((i64x2)__builtin_ia32_packuswb128(words, words))[0];
 }
 
-#if !defined(__clang__) && defined(__F16C__)
-UOP_INLINE f32x8 unpack_f16_u16x8(u16x8 x) { return __builtin_ia32_vcvtph2ps256((i16x8)x); }
-
 #if !defined(__clang__) && defined(__AVX512F__)
 UOP_INLINE i32x16 widen_u8x16(u8x16 x) {
   typedef char bytes __attribute__((vector_size(16)));

@@ -15,6 +15,12 @@ UOP_INLINE f32xN unpack_f16_u16xN(u16xN x) {
   return from_bits_f32xN(bits | (u32xN)(half & 0x8000) << 16);
 }
 
+/* Hardware would keep some of a NaN's other bits, and so differ from the function below. */
+UOP_INLINE f32xN one_nan_f32xN(f32xN x) {
+  u32xN bits = bits_f32xN(x);
+  return from_bits_f32xN(select_u32xN(x != x, (bits & 0x80000000) | 0x7fc00000, bits));
+}
+
 UOP_INLINE u16xN pack_f16_f32xN(f32xN x) {
   f32xN size = abs_f32xN(x);
   u32xN bits = bits_f32xN(size);

@@ -11,7 +11,8 @@ names in the text, looks each up, and does the same for the names in what it fin
 A helper's definition comes from one of four places:
 
 1. A template in the files of `c/`, which `templates.py` fills in. This is the usual case.
-2. `c/gcc.h`, where one instruction does the job and GCC would not find it.
+2. `c/gcc.h` or `c/instructions.h`, where one instruction does the job and GCC, or any compiler,
+   would not find it.
 3. Two calls of the helper for half as many lanes, if the vector is wider than the machine's.
 4. The IR's own expansion, for a math op in `exact` numerics.
 """
@@ -142,7 +143,7 @@ def _fixed_definition(name: Name, vector_bytes: int) -> str:
     text = from_template(name)
     if name.stem in _DONE_BY_HALVES and name.lanes > 2 and name.size > vector_bytes:
         text = _by_halves(text, f"{name.stem}{name.element}x{name.lanes // 2}")
-    elif instruction := paragraphs("gcc.h").get(name.text):
+    elif instruction := paragraphs("gcc.h", "instructions.h").get(name.text):
         text = f"{instruction}\n#else\n{text}\n#endif"  # it starts with its own `#if`
     return text
 
