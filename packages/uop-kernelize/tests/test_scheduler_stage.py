@@ -157,7 +157,8 @@ def random_scheduler(seed, kinds):
                 Loops(order, lane, lanes, small(2), (other,) * flags[0], small()),
                 Squares(other, lane, lanes, small()),
                 Passes(lane, lanes, small(9), small(), small(), small()),
-                Partials(lane, lanes, small(), *((other, small()) if flags[0] else ())),
+                Partials(lane, lanes, small(), unroll=flags[1]),
+                Partials(lane, lanes, small(), other, small(), 1, *flags[1:3]),
                 *[Tiles(lane, lanes, small(), small(), size(), size(), size(), *flags, small())]
                 * 9,
             ]

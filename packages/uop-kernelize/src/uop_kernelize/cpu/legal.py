@@ -94,7 +94,13 @@ def _partials(schedule: Partials, work: Problem) -> Reasons:
         yield "`rows` are taken along `row`, which is an output axis"
     if schedule.row is not None:
         yield from _fits(schedule.row, schedule.rows, work)
-    yield from _unrolls(schedule.rows * schedule.vectors)
+    if schedule.prefetch and schedule.row is None:
+        yield "`prefetch` fetches a band of rows, so it needs a `row`"
+    vectors = schedule.vectors
+    if schedule.unroll:
+        pairs = sum(work.sizes[axis] == 2 for axis in work.fold_axes if axis != schedule.lane)
+        vectors = work.sizes[schedule.lane] // schedule.lanes * 2**pairs
+    yield from _unrolls(schedule.rows * vectors)
 
 
 def _tiles(schedule: Tiles, work: Problem) -> Reasons:

@@ -81,6 +81,9 @@ class Partials(Record):
 
     Each output has `vectors` vectors of partial results, which are joined at the end. `rows`
     outputs along the axis `row` are made side by side, and so share their loads.
+
+    `unroll` writes out the loop along the lane axis, with those of the fold's other axes that have
+    only two steps. `prefetch` fetches the rows of a later band of outputs.
     """
 
     lane: str
@@ -89,6 +92,8 @@ class Partials(Record):
     row: str | None = None
     rows: int = 1
     tasks: int = 1
+    unroll: bool = False
+    prefetch: bool = False
 
 
 @dataclass(frozen=True, repr=False)

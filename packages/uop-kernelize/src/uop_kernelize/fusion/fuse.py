@@ -15,6 +15,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from uop_ir import ELEMENTWISE_OPS, MOVEMENT_OPS, Context, Op, UOp, dtypes, version_of
+from uop_kernelize.fusion.unpacking import unpacked
 from uop_kernelize.nests.cost import op_cost
 from uop_kernelize.nests.values import is_value, outputs_of, overwrites_of, unreshaped
 
@@ -83,6 +84,7 @@ class _Fuser:
         self.overwritten = {version: self.position[effect] for version, effect in writes}
         self.stored = dict.fromkeys([*outputs_of(order), *last.values()], "it is an output")
         self.slices = Counter(key for key in map(_slice_key, order) if key)
+        self.unpacked = unpacked(order)
         self.estimates = self._estimate()
         self.sites: dict[UOp, dict[Site, None]] = defaultdict(dict)
         self.depth: dict[UOp, int] = defaultdict(int)
@@ -124,7 +126,7 @@ class _Fuser:
             return _SLICE
         if self.depth[node] > MAX_DEPTH:
             return "the expression that uses it is already very long"
-        if not computed_again:
+        if not computed_again or node in self.unpacked:
             return None
         # A reduction that is used twice must be stored. Its last steps may as well come first.
         finishes = self.tuned and self.estimates[node].follows_fold

@@ -23,6 +23,7 @@ from uop_kernelize.cpu.choose.elementwise import (
 from uop_kernelize.cpu.choose.plain import plain
 from uop_kernelize.cpu.machine import l1_room, lanes_for, tasks_for
 from uop_kernelize.cpu.schedules import Loops, Partials, Passes, Schedule
+from uop_kernelize.cpu.streams import streams
 from uop_kernelize.cpu.work import Problem
 from uop_kernelize.nests.access import in_memory_order, strides
 from uop_kernelize.nests.cost import ceil_div, expression_cost, op_cost
@@ -32,6 +33,8 @@ from uop_kernelize.nests.nest import Nest, extent, volume
 ROWS_AT_ONCE = 8
 # A fold of up to this many terms, the taps of a 3 x 3 window, is written out.
 UNROLLED_FOLD = 9
+# A lane axis of up to this many vectors, such as a block of quantised weights, is written out.
+UNROLLED_VECTORS = 8
 # A term of this many cycles hides the latency of its addition by itself. Fitted.
 DEAR_TERM = 8
 # Cycles to join the lanes of a vector: three rounds of a shuffle and an addition.
@@ -114,10 +117,17 @@ def _along(work: Problem, lane: UOp, tasks: int) -> Iterator[Partials]:
     if sharing and accumulators > 1:
         # The rows hide most of the latency already, so each needs fewer vectors of its own.
         alone, row = replace(alone, vectors=min(alone.vectors, 2)), work.name(sharing[-1])
-        yield from (replace(alone, row=row, rows=n) for n in (accumulators, 2, 6))
+        fetches = bool(streams(nest, sharing[-1], target))
+        unroll = len(nest.fold_axes) > 1 and extent(lane) <= UNROLLED_VECTORS * lanes
+        bands = replace(alone, row=row, unroll=unroll and _has_few_pairs(nest), prefetch=fetches)
+        yield from (replace(bands, rows=n) for n in (accumulators, 2, 6))
     yield alone
     if long and not sharing:
         yield replace(alone, row=work.name(long[-1]), rows=2)
+
+
+def _has_few_pairs(nest: Nest) -> bool:
+    return sum(extent(axis) == 2 for axis in nest.fold_axes) <= 1
 
 
 def _outer(nest: Nest, lane: UOp) -> list[UOp]:

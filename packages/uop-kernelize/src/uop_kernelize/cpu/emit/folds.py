@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from uop_ir import AxisKind, Op, UOp
 from uop_kernelize.cpu.schedules import Partials, Passes
+from uop_kernelize.cpu.streams import streams
 from uop_kernelize.cpu.work import Problem
 from uop_kernelize.cpu.writer import Body, Writer, identity, repeat, window_start
 from uop_kernelize.nests.access import in_memory_order
@@ -72,7 +75,11 @@ def emit_partials(work: Problem, schedule: Partials, writer: Writer) -> Body:
     band, row = writer.steps(axis, height), writer.axis(height, AxisKind.UNROLL)
     top = window_start(band, height, extent(axis))
     in_band = nest.rewritten({axis: top + row})
-    body, total = _PartialTotals(in_band, lane, row, schedule, writer).fold()
+    target = writer.context.target
+    fetched = streams(nest, axis, target) if schedule.prefetch else []
+    body, total = _PartialTotals(in_band, lane, row, schedule, writer).fold(
+        lambda loops: [hint for s in fetched for hint in s.hints(top, height, loops, target)]
+    )
     # The effects may be long, so they stay in a loop and read their totals from scratch.
     totals, each = writer.scratch(total.dtype, height), writer.axis(height)
     body += repeat([row], [totals.at(row).store(total)])
@@ -87,6 +94,7 @@ class _PartialTotals:
     def __init__(self, nest: Nest, lane: UOp, row: UOp, schedule: Partials, writer: Writer) -> None:
         self.nest, self.lane, self.row, self.writer = nest, lane, row, writer
         self.width, self.vectors = schedule.lanes, schedule.vectors
+        self.unroll = schedule.unroll and extent(lane) % (self.width * self.vectors) == 0
         self.which = writer.axis(self.vectors, AxisKind.UNROLL)
         self.lanes = writer.axis(self.width, AxisKind.VECTOR)
         self.parts = writer.scratch(nest.total.dtype, extent(row) * self.vectors * self.width)
@@ -94,15 +102,21 @@ class _PartialTotals:
         has_scalar = extent(lane) % self.width and nest.fold_op is not Op.MAX
         self.scalar = writer.scratch(nest.total.dtype, extent(row)).at(row) if has_scalar else None
 
-    def fold(self) -> tuple[Body, UOp]:
-        """Statements that fold all the terms, and the total that they leave."""
+    def fold(self, hints: Callable[[list[UOp]], Body] = lambda loops: []) -> tuple[Body, UOp]:
+        """Statements that fold all the terms, and the total that they leave.
+
+        `hints` gives further statements for each step of the loops that it is shown.
+        """
         nest, row = self.nest, self.row
         start = identity(nest.fold_op, nest.total.dtype)
         body = repeat([row, self.which, self.lanes], [self._part(self.which).store(start)])
         if self.scalar is not None:
             body += repeat([row], [self.scalar.store(start)])
-        others = (axis for axis in nest.fold_axes if axis is not self.lane)
-        body += repeat(in_memory_order(others, nest.term_reads), self._along_lane())
+        others = in_memory_order((a for a in nest.fold_axes if a is not self.lane), nest.term_reads)
+        if self.unroll:
+            body += self._written_out(others, hints)
+        else:
+            body += repeat(others, self._along_lane(lambda group: hints([*others, group])))
         joining, total = self._joined()
         if self.scalar is not None:
             total = total.apply(nest.fold_op, self.scalar.load())
@@ -115,7 +129,19 @@ class _PartialTotals:
     def _add(self, cell: UOp, loops: list[UOp], position: UOp) -> Body:
         return repeat(loops, resolve([self.nest.accumulate(cell)], {self.lane: position}))
 
-    def _along_lane(self) -> Body:
+    def _written_out(self, others: list[UOp], hints: Callable[[list[UOp]], Body]) -> Body:
+        """A row's terms along the lane axis all at once, so that they share what they read."""
+        writer, looped = self.writer, list(others)
+        while looped and extent(looped[-1]) == 2:
+            looped.pop()
+        pairs = {axis: writer.axis(2, AxisKind.UNROLL) for axis in others[len(looped) :]}
+        group = writer.axis(extent(self.lane) // (self.vectors * self.width), AxisKind.UNROLL)
+        position = (group * self.vectors + self.which) * self.width + self.lanes
+        add = resolve([self.nest.accumulate(self._part(self.which))], pairs | {self.lane: position})
+        inner = [self.row, *pairs.values(), group, self.which, self.lanes]
+        return repeat(looped, [*hints(looped), *repeat(inner, add)])
+
+    def _along_lane(self, hints: Callable[[UOp], Body]) -> Body:
         """Take whole groups of vectors, then single vectors, then what fills no vector."""
         writer, row, which, lanes, width = self.writer, self.row, self.which, self.lanes, self.width
         vectors, rest = divmod(extent(self.lane), width)
@@ -124,7 +150,8 @@ class _PartialTotals:
         if self.lane in writer.limits:
             writer.limit(group, writer.limits[self.lane] // (self.vectors * width) + 1)
         position = (group * self.vectors + which) * width + lanes
-        body = self._add(self._part(which), [group, row, which, lanes], position)
+        step = self._add(self._part(which), [row, which, lanes], position)
+        body = repeat([group], [*hints(group), *step])
         if singles:
             single = writer.axis(singles)
             position = (single + (vectors - singles)) * width + lanes
