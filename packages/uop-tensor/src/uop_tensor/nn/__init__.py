@@ -36,6 +36,8 @@ from uop_tensor.nn.norm import (
 from uop_tensor.nn.optimizer import Optimizer, clip_grad_norm
 from uop_tensor.nn.overview import summary
 from uop_tensor.nn.pytorch import load_torch_state_dict
+from uop_tensor.nn.quantized import Quantized
+from uop_tensor.nn.quantizing import quantize
 from uop_tensor.nn.rules import SGD, Adam, AdamW, RMSprop
 from uop_tensor.nn.state import CheckpointError, load_state_dict, state_dict
 from uop_tensor.nn.walk import named_parameters, parameters
@@ -71,6 +73,7 @@ __all__ = [
     "MultiheadAttention",
     "OneCycleLR",
     "Optimizer",
+    "Quantized",
     "RMSNorm",
     "RMSprop",
     "Sequential",
@@ -83,6 +86,7 @@ __all__ = [
     "load_torch_state_dict",
     "named_parameters",
     "parameters",
+    "quantize",
     "save",
     "state_dict",
     "summary",

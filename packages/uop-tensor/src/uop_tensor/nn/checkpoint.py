@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import dtypes, replacing
+from uop_tensor.engine.memory import allocate
+from uop_tensor.engine.value import Value
 from uop_tensor.foreign import is_pytorchs
 from uop_tensor.nn.state import FROM_PYTORCH, CheckpointError, as_array
+from uop_tensor.ops.create import wrap
 from uop_tensor.tensor import Tensor
+
+T = TypeVar("T")
+Convert = Callable[[str, Tensor], Any] | None
 
 FORMAT_VERSION = "1"
 _VERSION_KEY = "uop_format_version"
-_OUR_TYPES = {"BOOL", "U8", "I8", "U16", "I16", "I32", "I64", "F16", "BF16", "F32", "F64"}
-_WIDENED_TYPES = {"U32", "U64"}
+# For each type of a file, ours of the same size. The last two end up as i64.
+_READ_AS = {dtype.name.upper(): dtype for dtype in dtypes.all}
+_READ_AS |= {"U32": dtypes.i32, "U64": dtypes.i64}
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 # The Hugging Face client refuses a file whose metadata names no format that it knows.
 _METADATA = {_VERSION_KEY: FORMAT_VERSION, "format": "pt"}
@@ -43,21 +52,28 @@ def save(d: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
         raise kind(f"cannot save {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def load(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+@overload
+def load(path: str | os.PathLike[str]) -> dict[str, Tensor]: ...
+@overload
+def load(path: str | os.PathLike[str], convert: Callable[[str, Tensor], T]) -> dict[str, T]: ...
+def load(path: str | os.PathLike[str], convert: Convert = None) -> dict[str, Any]:
     """The tensors in a safetensors file, ours or anyone's, each in the type that it is stored in.
 
     `path` may also be the index of a checkpoint in shards, `model.safetensors.index.json`. A
     file's header is checked against its length before any tensor is read.
+
+    With `convert`, what is kept for each tensor is `convert(name, tensor)`. It is called as each is
+    read, so a model can be made smaller without ever being held whole.
     """
     with open(path, "rb") as file:
         start = file.read(8)
     # A safetensors file starts with the length of its header, whose top byte is zero.
     if not start.endswith(b"\0") and Path(path).suffix == ".json":
-        return _load_shards(Path(path))
-    return _load_file(path)
+        return _load_shards(Path(path), convert)
+    return _load_file(path, convert)
 
 
-def _load_shards(index: Path) -> dict[str, Tensor]:
+def _load_shards(index: Path, convert: Convert) -> dict[str, Any]:
     try:
         homes = dict(json.loads(index.read_bytes())["weight_map"])
         shards = {home: index.with_name(home) for home in homes.values()}
@@ -68,7 +84,7 @@ def _load_shards(index: Path) -> dict[str, Tensor]:
         ) from None
     if absent := [home for home, shard in shards.items() if not shard.is_file()]:
         raise CheckpointError(f"{index} lists shards that are not beside it: {', '.join(absent)}")
-    contents = {home: _load_file(shard) for home, shard in shards.items()}
+    contents = {home: _load_file(shard, convert) for home, shard in shards.items()}
     found = {name: tensor for tensors in contents.values() for name, tensor in tensors.items()}
     for name, home in homes.items():
         if name not in contents[home]:
@@ -77,28 +93,31 @@ def _load_shards(index: Path) -> dict[str, Tensor]:
     return found
 
 
-def _load_file(path: str | os.PathLike[str]) -> dict[str, Tensor]:
+def _load_file(path: str | os.PathLike[str], convert: Convert) -> dict[str, Any]:
     import safetensors
 
-    try:
-        with safetensors.safe_open(path, framework="np") as file:
-            metadata = file.metadata() or {}
-            version = metadata.get(_VERSION_KEY, FORMAT_VERSION)
-            if version != FORMAT_VERSION:
-                raise CheckpointError(
-                    f"{path} is in checkpoint format {version}, and this uop reads format "
-                    f"{FORMAT_VERSION}; upgrade uop"
-                )
-            names = file.keys()
-            tensors = {name: _read(file, name, path) for name in names}
-    except safetensors.SafetensorError as error:
-        raise CheckpointError(
-            f"{path} is damaged, cut short or not a safetensors file: {error}"
-            + _ADVICE_ON_PICKLES * (Path(path).suffix in (".pt", ".pth", ".bin"))
-        ) from None
-    if metadata.get("format") == "pt" and _VERSION_KEY not in metadata:
-        FROM_PYTORCH.update({id(tensor): tensor for tensor in tensors.values()})
-    return tensors
+    with open(path, "rb") as file:
+        try:  # The library checks that the header is sound, and that it describes the whole file.
+            with safetensors.safe_open(path, framework="np") as checked:
+                metadata = checked.metadata() or {}
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(
+                f"{path} is damaged, cut short or not a safetensors file: {error}"
+                + _ADVICE_ON_PICKLES * (Path(path).suffix in (".pt", ".pth", ".bin"))
+            ) from None
+        if (version := metadata.get(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} is in checkpoint format {version}, and this uop reads format "
+                f"{FORMAT_VERSION}; upgrade uop"
+            )
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start, found = file.tell(), {}
+        for name in sorted(header.keys() - {"__metadata__"}):
+            tensor = _read(file, start, name, header[name])
+            if metadata.get("format") == "pt" and _VERSION_KEY not in metadata:
+                FROM_PYTORCH[id(tensor)] = tensor
+            found[name] = tensor if convert is None else convert(name, tensor)
+    return found
 
 
 def _put_metadata_in_order(path: Path) -> None:
@@ -133,14 +152,20 @@ def _exceeds_i64(array: NDArray[Any]) -> bool:
     return array.dtype.name == "uint64" and int(array.max(initial=0)) >= 2**63
 
 
-def _read(file: Any, name: str, path: object) -> Tensor:
-    stored = file.get_slice(name).get_dtype()
-    if stored not in _OUR_TYPES | _WIDENED_TYPES:
-        raise CheckpointError(f"{path}: {name} is of type {stored}, which uop does not have")
-    if stored == "BF16":
-        _ = dtypes.bf16.numpy  # NumPy knows the type once this has been asked for
-    array = file.get_tensor(name)
-    if _exceeds_i64(array):
-        raise CheckpointError(f"{path}: {name} is of type U64, and does not fit in i64")
-    # A copy is aligned, and may get huge pages: products then read the weights a tenth faster.
-    return Tensor(array, dtypes.from_numpy(array.dtype) if stored in _OUR_TYPES else None)
+def _read(file: BufferedReader, start: int, name: str, entry: dict[str, Any]) -> Tensor:
+    """Read a tensor straight into its own memory. A mapped file would count as a second copy."""
+    stored, shape = entry["dtype"], tuple(entry["shape"])
+    if stored not in _READ_AS:
+        raise CheckpointError(f"{file.name}: {name} is of type {stored}, which uop does not have")
+    block = allocate(_READ_AS[stored], math.prod(shape))
+    array = block.array
+    file.seek(start + entry["data_offsets"][0])
+    if file.readinto(array.view(np.uint8).data) != array.nbytes:
+        raise CheckpointError(f"{file.name} was cut short while {name} was being read")
+    if stored == "U64" and array.min(initial=0) < 0:
+        raise CheckpointError(f"{file.name}: {name} is of type U64, and does not fit in i64")
+    if stored == "U32":
+        return Tensor(array.view(np.uint32).reshape(shape))
+    if stored == "BOOL":  # other writers may store True as 255
+        np.not_equal(array.view(np.uint8), 0, out=array)
+    return wrap(Value((_READ_AS[stored], shape), block=block))

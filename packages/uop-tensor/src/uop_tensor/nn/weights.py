@@ -23,6 +23,7 @@ from uop_tensor.engine.handle import Handle, point, state
 from uop_tensor.engine.realize import realize_soon
 from uop_tensor.engine.value import Leaf, Shape, Value, Walk
 from uop_tensor.errors import warn
+from uop_tensor.nn.quantized import Quantized
 from uop_tensor.tensor import Tensor
 
 T = TypeVar("T", bound=Tensor | None)
@@ -41,14 +42,22 @@ class Tied:
     Gradients reach `source`, and state dicts list `source` under the weight's name.
     """
 
-    def __init__(self, source: Tensor, view: Callable[[Tensor], Tensor] = Tensor.t) -> None:
-        if not isinstance(source, Tensor) or not source.is_leaf:
+    def __init__(
+        self, source: Tensor | Quantized, view: Callable[[Tensor], Tensor] = Tensor.t
+    ) -> None:
+        if not (isinstance(source, Quantized) or (isinstance(source, Tensor) and source.is_leaf)):
             raise TypeError("Tied takes the parameter itself, as in Tied(embed.weight, Tensor.t)")
         self.source, self.view = source, view
 
 
 class Weight(Generic[T]):
-    """An attribute of a layer that holds one of its weights, or a `Tied`."""
+    """An attribute of a layer that holds one of its weights, a `Tied` or a `Quantized`.
+
+    With `transposed`, the weight is the transpose of the `Quantized` matrix.
+    """
+
+    def __init__(self, transposed: bool = False) -> None:
+        self.transposed = transposed
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -59,10 +68,14 @@ class Weight(Generic[T]):
         if self.name not in layer.__dict__:
             raise AttributeError(f"{owner.__name__} has no {self.name} yet")
         held = layer.__dict__[self.name]
-        weight: Any = held.view(held.source) if isinstance(held, Tied) else held
-        return weight  # type: ignore[no-any-return]
+        if isinstance(held, Tied):
+            source = held.source
+            held = held.view(source.float() if isinstance(source, Quantized) else source)
+        elif isinstance(held, Quantized):
+            held = held.float().T if self.transposed else held.float()
+        return held  # type: ignore[no-any-return]
 
-    def __set__(self, layer: object, new: T | Tied) -> None:
+    def __set__(self, layer: object, new: T | Tied | Quantized) -> None:
         old = layer.__dict__.get(self.name)
         layer.__dict__[self.name] = new
         if state.symbolic or not isinstance(new, Tensor) or not isinstance(old, Tensor):
