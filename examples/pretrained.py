@@ -13,6 +13,7 @@ import numpy as np
 
 from uop_tensor import Tensor, jit, nn
 
+STARTED = time.perf_counter()
 # A prompt of more tokens is worth compiling a second plan for, which reads it in one pass.
 LONG_PROMPT = 100
 
@@ -37,8 +38,11 @@ def model_config(model):
     return json.loads(model_file(model, "config.json").read_bytes())
 
 
-def model_weights(model, prefix=""):
-    """A model's tensors, from its one file or from its shards, without `prefix` in their names."""
+def model_weights(model, prefix="", convert=None):
+    """A model's tensors, from its one file or from its shards, without `prefix` in their names.
+
+    `convert(name, tensor)` gives what to keep of each, as it is read.
+    """
     try:
         path = model_file(model, "model.safetensors")
     except SystemExit as no_single_file:
@@ -48,7 +52,7 @@ def model_weights(model, prefix=""):
             raise no_single_file from None
         for shard in set(json.loads(path.read_bytes())["weight_map"].values()):
             model_file(model, shard)  # which downloads it beside the index
-    return {name.removeprefix(prefix): tensor for name, tensor in nn.load(path).items()}
+    return {name.removeprefix(prefix): tensor for name, tensor in nn.load(path, convert).items()}
 
 
 def check_config(config, **implemented):
@@ -91,27 +95,49 @@ class Cache:
         return out.transpose(0, 1).flatten(1)
 
 
+class Generator:
+    """Continues prompts, up to `length` tokens in all. The position is data, so one plan serves."""
+
+    def __init__(self, model, length, temperature=0.0):
+        caches = model.new_caches(length)
+
+        @jit
+        def read(ids):
+            model(ids, Tensor(0), caches)
+
+        @jit
+        def next_token(ids, start):
+            logits = model.logits(model(ids, start, caches)[-1:])
+            if temperature:
+                return (logits / temperature).softmax().multinomial(1)[0]
+            return logits.argmax()
+
+        self.read, self.next_token = read, next_token
+
+    def __call__(self, prompt, count):
+        """Yield `count` token ids."""
+        done = len(prompt) - 1 if len(prompt) > LONG_PROMPT else 0
+        if done:
+            self.read(Tensor(prompt[:done]))
+        ids = list(prompt)
+        for position in range(done, len(prompt) - 1 + count):
+            token = self.next_token(Tensor([ids[position]]), Tensor(position)).item()
+            if position == len(ids) - 1:
+                ids.append(token)
+                yield token
+
+    def rates(self, prompt, count):
+        """The tokens a second at which it reads and writes. Call it once all is compiled."""
+        start, times = time.perf_counter(), [time.perf_counter() for _ in self(prompt, count)]
+        return {
+            "prompt_tokens_s": len(prompt) / (times[0] - start) if times else None,
+            "tokens_s": (count - 1) / (times[-1] - times[0]) if count > 1 else None,
+        }
+
+
 def generate(model, prompt, count, temperature=0.0):
-    """Yield `count` token ids. The position is data, so after the first nothing is compiled."""
-    caches = model.new_caches(len(prompt) + count)
-
-    @jit
-    def next_token(ids, start):
-        logits = model.logits(model(ids, start, caches)[-1:])
-        return (
-            (logits / temperature).softmax().multinomial(1)[0] if temperature else logits.argmax()
-        )
-
-    done = len(prompt) - 1 if len(prompt) > LONG_PROMPT else 0
-    if done:
-        model(Tensor(prompt[:done]), Tensor(0), caches)
-        Tensor.realize_all(*(t for cache in caches for t in (cache.keys, cache.values)))
-    ids = list(prompt)
-    for position in range(done, len(prompt) - 1 + count):
-        token = next_token(Tensor([ids[position]]), Tensor(position)).item()
-        if position == len(ids) - 1:
-            ids.append(token)
-            yield token
+    """Yield `count` token ids."""
+    return Generator(model, len(prompt) + count, temperature)(prompt, count)
 
 
 def text_arguments(description, model, prompt):
@@ -121,6 +147,7 @@ def text_arguments(description, model, prompt):
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", action="store_true", help="end with a line of timings")
     return parser
 
 
@@ -137,7 +164,8 @@ def write(model, args, prompt, echo):
     Tensor.manual_seed(args.seed)
     print(prompt if echo else "", end="", flush=True)
     pending, times = [], []
-    for token in generate(model, ids, args.tokens, args.temperature):
+    generator = Generator(model, len(ids) + args.tokens, args.temperature)
+    for token in generator(ids, args.tokens):
         times.append(time.perf_counter())
         if token in np.ravel(model.config["eos_token_id"]):  # some models have several
             break
@@ -149,3 +177,6 @@ def write(model, args, prompt, echo):
     print(tokenizer.decode(pending))
     if len(times) > 1:
         print(f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s", file=sys.stderr)
+    if args.json:  # The rates come from a second run, which compiles nothing.
+        first = {"first_token_s": times[0] - STARTED if times else None}
+        print(json.dumps(first | generator.rates(ids, args.tokens)))

@@ -1,5 +1,7 @@
 """Ask SmolLM2-135M-Instruct: python examples/smollm2.py --prompt "What is a compiler?" """
 
+from functools import partial
+
 import numpy as np
 from pretrained import (
     Cache,
@@ -11,7 +13,7 @@ from pretrained import (
     write,
 )
 
-from uop_tensor import Tensor
+from uop_tensor import Tensor, nn
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = (
@@ -21,6 +23,15 @@ CHAT = (
 PROJECTIONS = [f"self_attn.{part}_proj" for part in "qkvo"]
 PROJECTIONS += [f"mlp.{part}_proj" for part in ("gate", "up", "down")]
 NORMS = ["input_layernorm", "post_attention_layernorm"]
+# The bits for a projection, and for the table of tokens, which loses too much in four.
+BITS = {"bf16": None, "int8": (8, 8), "int4": (4, 8)}
+
+
+def quantized(kind, name, tensor):
+    """What to keep of a tensor that has just been read."""
+    if not BITS[kind] or tensor.ndim != 2:
+        return tensor
+    return nn.Quantized(tensor, BITS[kind]["_proj" not in name])
 
 
 def frequencies(config, width):
@@ -41,11 +52,11 @@ def rotate(x, cos, sin):
 class SmolLM2:
     """A Llama: RMS norm, grouped-query attention, RoPE and a gated MLP.
 
-    The weights stay bf16 and are widened inside each product: half the memory, and half the
-    traffic, with all arithmetic in f32.
+    The weights stay in 16, 8 or 4 bits and are widened inside each product. That saves memory and
+    traffic, and all arithmetic is in f32.
     """
 
-    def __init__(self, name=NAME):
+    def __init__(self, name=NAME, weights="bf16"):
         self.config = config = model_config(name)
         check_config(
             config,
@@ -60,7 +71,7 @@ class SmolLM2:
             config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         )
         self.frequencies = frequencies(config, self.width)
-        self.weights = model_weights(name, "model.")
+        self.weights = model_weights(name, "model.", partial(quantized, weights))
         tied = config.get("tie_word_embeddings", True) and "lm_head.weight" not in self.weights
         self.head = "embed_tokens" if tied else "lm_head"
         blocks = [f"layers.{i}" for i in range(config["num_hidden_layers"])]
@@ -74,7 +85,7 @@ class SmolLM2:
         return [Cache(heads, length, self.width) for _ in range(self.config["num_hidden_layers"])]
 
     def linear(self, name, x):
-        y = x @ self.weights[f"{name}.weight"].T.float()
+        y = x @ self.weights[f"{name}.weight"].float().T
         return y + self.weights[f"{name}.bias"].float() if f"{name}.bias" in self.weights else y
 
     def norm(self, name, x):
@@ -84,7 +95,7 @@ class SmolLM2:
         """The last hidden state of each token of `ids`, the first being at position `start`."""
         angles = (start + Tensor.arange(len(ids))).reshape(-1, 1, 1) * self.frequencies
         cos, sin = angles.cos().contiguous(), angles.sin().contiguous()
-        x = self.weights["embed_tokens.weight"].embedding(ids).float()
+        x = self.weights["embed_tokens.weight"].float().embedding(ids)
         for i, cache in enumerate(caches):
             attention, mlp = f"layers.{i}.self_attn", f"layers.{i}.mlp"
             h = self.norm(f"layers.{i}.input_layernorm", x)
@@ -106,6 +117,7 @@ class SmolLM2:
 if __name__ == "__main__":
     parser = text_arguments(__doc__, NAME, "What is a compiler?")
     parser.add_argument("--raw", action="store_true", help="continue the prompt; do not answer it")
+    parser.add_argument("--weights", choices=BITS, default="bf16", help="how to keep the weights")
     args = parser.parse_args()
     prompt = args.prompt if args.raw else CHAT.format(args.prompt)
-    write(SmolLM2(args.model), args, prompt, echo=args.raw)
+    write(SmolLM2(args.model, args.weights), args, prompt, echo=args.raw)
