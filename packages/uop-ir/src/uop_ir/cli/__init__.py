@@ -21,6 +21,7 @@ from uop_ir.errors import UopError
 
 __all__ = ["main"]
 
+PACKAGES = ("uop-ir", "uop-kernelize", "uop-render-c", "uop-tensor", "uop-data", "uop-onnx")
 _INTERRUPTED = 130  # the shell's status for Ctrl-C
 _OURS = {
     **{v: f"uop_ir.cli.{v}" for v in ("run", "simplify", "render", "kernelize", "bench", "stages")},
@@ -159,7 +160,7 @@ def _versions() -> str:
     from importlib.metadata import PackageNotFoundError, version
 
     lines = []
-    for package in ("uop-ir", "uop-kernelize", "uop-render-c", "uop-tensor", "uop-data"):
+    for package in PACKAGES:
         try:
             lines.append(f"{package} {version(package)}")
         except PackageNotFoundError:
