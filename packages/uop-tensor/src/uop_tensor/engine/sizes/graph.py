@@ -37,7 +37,7 @@ def padded_graph(
             if isinstance(x.op, Recipe):
                 found[x] = _applied(split(x.op).form, own[x], [y[0] for y in src], room, known)
             else:
-                found[x] = [src[0][x.op]]
+                found[x] = [src[0][x.op or 0]]
     return [found[x][0] for x in operands], [found[x][0] for x in walk.roots]
 
 

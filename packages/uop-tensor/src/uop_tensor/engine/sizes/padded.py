@@ -83,7 +83,9 @@ class Room:
     def masked(self, x: Padded, filler: float, axes: Sequence[int] | None = None) -> UOp:
         """`x`, with `filler` in the padding of these axes, or of all."""
         inside = self.inside(x, axes)
-        return x.node if inside is None else inside.where(x.node, filler)
+        if inside is None:
+            return x.node
+        return inside.where(x.node.prefix(self.lengths(x.sizes)), filler)
 
     def inside(self, x: Padded, axes: Sequence[int] | None = None) -> UOp | None:
         """Whether each element is outside the padding of these axes. None if they have none."""
