@@ -8,7 +8,8 @@ from uop_ir import Context, UOp
 from uop_kernelize.fusion.budget import Budget
 from uop_kernelize.fusion.dag import dependencies, in_order
 from uop_kernelize.fusion.in_place import write_in_place
-from uop_kernelize.fusion.rows import Group, group_by_rows
+from uop_kernelize.fusion.recompute import group_with_copies
+from uop_kernelize.fusion.rows import Group
 from uop_kernelize.fusion.siblings import merge_siblings
 from uop_kernelize.nests.blocks import Blocks, Step, size_in_bytes
 from uop_kernelize.nests.nest import Nest
@@ -24,7 +25,7 @@ def group(steps: list[Step], blocks: Blocks, context: Context, budget: Budget) -
     if context.opt == 0:
         return write_in_place(_each_alone(steps), blocks, budget)
     steps = merge_siblings(steps, blocks, budget)
-    groups = group_by_rows(steps, blocks, budget) if budget.tiles else _each_alone(steps)
+    groups = group_with_copies(steps, blocks, budget) if budget.tiles else _each_alone(steps)
     groups = _free_memory_early(write_in_place(groups, blocks, budget), blocks)
     batches = _batch_small(groups, budget, apart=set())
     if context.portable:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
@@ -66,9 +66,12 @@ class Group:
         return [step.work for step in self.steps if isinstance(step.work, Nest)]
 
 
-def group_by_rows(steps: list[Step], blocks: Blocks, budget: Budget) -> list[Group]:
+def group_by_rows(
+    steps: list[Step], blocks: Blocks, budget: Budget, bulky: Set[UOp]
+) -> list[Group]:
+    """Keeping the `bulky` blocks inside tiles comes before any gain in speed."""
     groups = [Group((step,), _row_counts(step, blocks)) for step in steps]
-    return merge_greedily(groups, partial(_join, budget))
+    return merge_greedily(groups, partial(_join, budget, bulky))
 
 
 def row_axes(nest: Nest, rows: int) -> tuple[UOp, ...]:
@@ -98,7 +101,7 @@ def _follow_rows(nest: Nest, views: list[UOp], rows: int) -> bool:
     return all(within_row(view, axes) is not None for view in views)
 
 
-def _join(budget: Budget, first: Group, second: Group) -> Group | None:
+def _join(budget: Budget, bulky: Set[UOp], first: Group, second: Group) -> Group | None:
     counts, steps = first.row_counts & second.row_counts, first.steps + second.steps
     shared = [block for block in first.writes if block in second.reads]
     if not (counts and shared) or len(steps) > MAX_STEPS:
@@ -106,14 +109,21 @@ def _join(budget: Budget, first: Group, second: Group) -> Group | None:
     for nest in second.nests:
         views = [view for view in nest.reads if view.memory in shared]
         counts = frozenset(n for n in counts if _follow_rows(nest, views, n))
-    # A contraction that is tiled already loses nothing when steps of other kinds join it.
-    with_products = [group for group in (first, second) if any(map(Product.of, group.nests))]
-    if not (len(with_products) == 1 and with_products[0].tiling) and not all(
-        _is_worth_keeping(block, steps) for block in shared
-    ):
+    if not _is_worth_joining(first, second, shared, bulky):
         return None
     tiling = next(_tilings(Group(steps), counts, budget), None)
     return Group(steps, counts, tiling) if tiling else None
+
+
+def _is_worth_joining(first: Group, second: Group, shared: list[UOp], bulky: Set[UOp]) -> bool:
+    # Two chains of bulky blocks stay apart, or one might take a step that the other needs.
+    if not any(bulky.isdisjoint(group.reads + group.writes) for group in (first, second)):
+        return not bulky.isdisjoint(shared)
+    # A contraction that is tiled already loses nothing when steps of other kinds join it.
+    with_products = [group for group in (first, second) if any(map(Product.of, group.nests))]
+    if len(with_products) == 1 and with_products[0].tiling:
+        return True
+    return all(_is_worth_keeping(block, first.steps + second.steps) for block in shared)
 
 
 def _is_worth_keeping(block: UOp, steps: tuple[Step, ...]) -> bool:
@@ -125,11 +135,11 @@ def _is_worth_keeping(block: UOp, steps: tuple[Step, ...]) -> bool:
         view for nest in products for view in nest.reads + nest.writes if view.memory is not block
     )
     return all(n >= MIN_TILES for n in batches) or all(
-        2 * _footprint(view) <= block.size for view in others
+        2 * footprint(view) <= block.size for view in others
     )
 
 
-def _footprint(view: UOp) -> int:
+def footprint(view: UOp) -> int:
     """About how many different elements an access touches."""
     return min(volume(u for u in toposort([view]) if u.op is Op.RANGE), view.memory.size)
 

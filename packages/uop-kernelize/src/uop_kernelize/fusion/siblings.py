@@ -30,6 +30,10 @@ def merge_siblings(steps: list[Step], blocks: Blocks, budget: Budget) -> list[St
     # Elementwise steps join each other first, so that a fold takes all of a pass or none of it.
     for with_folds in (False, True):
         steps = merge_greedily(steps, partial(_join, blocks, budget, with_folds))
+    return without_dead_stores(steps, blocks)
+
+
+def without_dead_stores(steps: list[Step], blocks: Blocks) -> list[Step]:
     needed: set[UOp] = set()
     kept = []
     for step in reversed(steps):
@@ -87,7 +91,7 @@ def _join(
     if consumer.term and not set(views).isdisjoint(toposort([consumer.term])):
         return None
 
-    moved = _on_axes_of(consumer, producer, views[0])
+    moved = on_axes_of(consumer, producer, views[0])
     values = {store.src[0].load(): store.src[1] for store in moved.effects}
     if any(view.load() not in values for view in views):
         return None
@@ -105,7 +109,7 @@ def _join(
     return Step(nest, tuple(dict.fromkeys(first.nodes + second.nodes)))
 
 
-def _on_axes_of(consumer: Nest, producer: Nest, view: UOp) -> Nest:
+def on_axes_of(consumer: Nest, producer: Nest, view: UOp) -> Nest:
     """The producer, at the point where it writes the element that the consumer reads as `view`."""
     written = next(w for w in producer.writes if w.memory is view.memory)
     strides, offset = Linear.of(written.src[1]).terms, Linear.of(view.src[1])
