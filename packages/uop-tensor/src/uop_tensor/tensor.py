@@ -42,6 +42,7 @@ from uop_tensor.ops import (
     resampling,
     sampling,
     searching,
+    sorting,
     unary,
     views,
     windows,
@@ -290,7 +291,7 @@ class Tensor(Handle, metaclass=ClassSettings):
     softmax, log_softmax = reductions.softmax, reductions.log_softmax
     logsumexp, cumsum, cumprod = reductions.logsumexp, reductions.cumsum, reductions.cumprod
     normalize, cosine_similarity = composed.normalize, composed.cosine_similarity
-    sort, argsort, topk = reductions.sort, reductions.argsort, reductions.topk
+    sort, argsort, topk = sorting.sort, sorting.argsort, sorting.topk
 
     # ---- Products, windows and layers
     matmul, linear, dot, outer = products.matmul, products.linear, products.dot, products.outer

@@ -32,6 +32,7 @@ from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_elementwise, lower_pla
 from uop_ir.lower.empty import remove_empty_values
 from uop_ir.lower.faults import make_faults_explicit
 from uop_ir.lower.prefixes import lower_prefixes
+from uop_ir.lower.sorting import shorten_sorts
 from uop_ir.lower.spared import spare_buffers
 from uop_ir.lower.writes import isolate_lost_writes
 from uop_ir.node import UOp
@@ -195,6 +196,8 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
         from uop_ir.loops import lower_loops  # Only `.uir` programs have loops.
 
         graph = lower_loops(graph)
+    if Op.ARGSORT in present:
+        graph = shorten_sorts(graph)
     if is_swapped("expander"):
         graph = _expand_math(graph, context)
     graph = make_faults_explicit(graph, checks, keep=given)

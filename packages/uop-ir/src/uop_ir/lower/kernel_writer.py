@@ -8,7 +8,7 @@ k.finish(i.end(k.out.at(i).store(x.at(i).load())))
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 
 from uop_ir.dtype import DType, dtypes
 from uop_ir.linear import Linear
@@ -31,9 +31,15 @@ def offset(indices: Sequence[UOp | int], shape: Sequence[int]) -> UOp:
 
 
 class KernelWriter:
-    """The kernel that computes `node` into `out`, a fresh alloc that starts as zeros."""
+    """The kernel that computes `node` into `out`, a fresh alloc that starts as zeros.
 
-    def __init__(self, node: UOp, context: Context, numbers: Iterator[int]) -> None:
+    The `unchanging` buffers are read where they are. Any other operand is first stored.
+    """
+
+    def __init__(
+        self, node: UOp, context: Context, numbers: Iterator[int], unchanging: Container[UOp] = ()
+    ) -> None:
+        self._unchanging = unchanging
         self.node, self.target, self._numbers = node, context.target, numbers
         self._params: dict[UOp, UOp] = {}
         self._loops = itertools.count()
@@ -42,6 +48,8 @@ class KernelWriter:
     def read(self, operand: UOp) -> UOp:
         """The kernel's buffer for an operand."""
         while operand.op is Op.RESHAPE:
+            operand = operand.src[0]
+        if operand.op is Op.LOAD and operand.src[0] in self._unchanging:
             operand = operand.src[0]
         param = UOp.buffer(len(self._params), operand.dtype, operand.size)
         return self._params.setdefault(operand, param)
@@ -75,10 +83,10 @@ class KernelWriter:
             statements = [loop.end(*statements)]
         return statements
 
-    def row(self, size: int, store: Callable[[UOp], UOp]) -> list[UOp]:
+    def row(self, size: int, store: Callable[[UOp], UOp], dtype: DType | None = None) -> list[UOp]:
         """Independent stores to `size` neighbouring elements: by vectors, and then the rest."""
-        lanes = 0 if self.node.dtype.is_storage else self.target.vector_bytes
-        lanes //= max(self.node.dtype.itemsize, 4)
+        dtype = dtype or self.node.dtype
+        lanes = 0 if dtype.is_storage else self.target.vector_bytes // max(dtype.itemsize, 4)
         whole = size - size % lanes if lanes > 1 else 0
 
         def vector(at: list[UOp]) -> list[UOp]:

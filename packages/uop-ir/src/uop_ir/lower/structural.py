@@ -15,6 +15,7 @@ from collections.abc import Callable, Collection, Sequence
 from uop_ir.dtype import dtypes
 from uop_ir.graph import Graph
 from uop_ir.lower.kernel_writer import KernelWriter, offset
+from uop_ir.lower.sorting import argsort
 from uop_ir.node import UOp
 from uop_ir.ops import Op
 from uop_ir.rewrite import splat
@@ -27,13 +28,15 @@ MIN_PIECE = 64
 
 def lower_structural(graph: Graph, ops: Collection[Op], context: Context) -> Graph:
     """`graph`, with no empty value in it, and now with none of `ops` either."""
-    taken = [u.arg for u in toposort(graph.roots) if u.op is Op.ALLOC]
+    nodes = toposort(graph.roots)
+    taken = [u.arg for u in nodes if u.op is Op.ALLOC]
+    unchanging = set(graph.buffers) - {u.src[0] for u in nodes if u.op is Op.AFTER}
     numbers = itertools.count(max(taken, default=-1) + 1)
 
     def lower(node: UOp) -> UOp | None:
         if node.op not in ops:
             return None
-        return _RULES[node.op](KernelWriter(node, context, numbers), node)
+        return _RULES[node.op](KernelWriter(node, context, numbers, unchanging), node)
 
     return graph.with_roots(transform(graph.roots, lower))
 
@@ -197,52 +200,6 @@ def _scan(k: KernelWriter, node: UOp) -> UOp:
     return k.finish(*k.nest((outer, pieces), lines, x.size), shape=x.shape).permute(order)
 
 
-def _argsort(k: KernelWriter, node: UOp) -> UOp:
-    """Merge sort, bottom up. Each pass merges runs from one half of `order` into the other."""
-    (x,), n = node.src, node.shape[-1]
-    passes = (n - 1).bit_length()
-    if not passes:
-        return node.like(0)
-    order = k.scratch(dtypes.i64, 2 * x.size)
-    cursor = UOp.alloc(0, dtypes.i64, 1).at(offset([], []))  # The next element of the left run.
-
-    def sort(row: UOp) -> list[UOp]:
-        def slot(half: UOp | int, i: UOp) -> UOp:
-            return order.at(offset([row, half, i], (x.size // n, 2, n)))
-
-        def key(index: UOp) -> UOp:
-            return _element(k, x, row * n + index)
-
-        level = k.loop(passes)
-        run = level.like(1).apply(Op.SHL, level)
-        pair = k.loop((run * 2 + (n - 1)) // (run * 2))
-        start = pair * run * 2
-        middle, stop = (start + run).apply(Op.MIN, n), (start + run * 2).apply(Op.MIN, n)
-        step = k.loop(stop - start)
-        i = cursor.load()
-        j = middle + step - (i - start)
-        left, right = (slot(level % 2, c.apply(Op.MIN, n - 1)).load() for c in (i, j))
-        right_is_less = j.lt(stop).where(_sorts_before(key(right), key(left)), False)
-        take_left = i.lt(middle).where(right_is_less ^ True, False)
-        merge = step.end(
-            slot((level + 1) % 2, start + step).store(take_left.where(left, right)),
-            cursor.store(i + take_left.cast(dtypes.i64)),
-        )
-        return [
-            *k.row(n, lambda c: slot(0, c).store(c)),
-            level.end(pair.end(cursor.store(start), merge)),
-            *k.row(n, lambda c: k.out.at(row * n + c).store(slot(passes % 2, c).load())),
-        ]
-
-    return k.finish(*k.nest([x.size // n], lambda at: sort(at[0]), x.size * passes))
-
-
-def _sorts_before(a: UOp, b: UOp) -> UOp:
-    if not a.dtype.is_float:
-        return a.lt(b)
-    return b.apply(Op.CMPEQ, b).where(a.lt(b), a.apply(Op.CMPEQ, a))
-
-
 _RULES: dict[Op, Callable[[KernelWriter, UOp], UOp]] = {
     Op.IOTA: _iota,
     Op.FLIP: _flip,
@@ -253,5 +210,5 @@ _RULES: dict[Op, Callable[[KernelWriter, UOp], UOp]] = {
     Op.SCATTER_ADD: _scatter_add,
     Op.UPDATE: _update,
     Op.SCAN: _scan,
-    Op.ARGSORT: _argsort,
+    Op.ARGSORT: argsort,
 }

@@ -1,10 +1,9 @@
-"""Operations along axes: sums and extremes, statistics, softmax, scans and sorting."""
+"""Operations along axes: sums and extremes, statistics, softmax and scans."""
 
 from __future__ import annotations
 
 import builtins
 import math
-import operator
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +12,6 @@ from uop_ir import DType, Op, UOp, dtypes
 from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Shape, detached
 from uop_tensor.ops.habits import check_no_pair_is_expected
-from uop_tensor.ops.lookups import gathered
 from uop_tensor.ops.rules import (
     Axes,
     axes_of,
@@ -337,61 +335,3 @@ def cumsum(x: Tensor, axis: int = -1, *, dim: int | None = None) -> Tensor:
 def cumprod(x: Tensor, axis: int = -1, *, dim: int | None = None) -> Tensor:
     """The running product. Integers and bools give i64."""
     return apply(_scan, (x,), either(axis, dim), Op.MUL)
-
-
-def argsort(
-    x: Tensor,
-    axis: int = -1,
-    descending: bool = False,
-    *,
-    dim: int | None = None,
-    stable: bool = True,
-) -> Tensor:
-    """The i64 positions that sort an axis. Ties always keep their order; NaN is the greatest."""
-    return apply(_argsort, (x,), either(axis, dim), descending)
-
-
-def _argsort(x: UOp, axis: int, descending: bool) -> UOp:
-    k, last = axis_of(axis, len(x.shape)), len(x.shape) - 1
-    if not x.shape:
-        return UOp.const(0, dtypes.i64)
-    rows = move_axis(detached(working(x)), k, last)
-    if not descending:
-        return move_axis(UOp(Op.ARGSORT, (rows,)), last, k)
-    # Reversing before and after, unlike negating, keeps ties in order and puts NaN first.
-    order = UOp(Op.FLIP, (UOp(Op.ARGSORT, (UOp(Op.FLIP, (rows,), (last,)),)),), (last,))
-    return move_axis(-order + (x.shape[k] - 1), last, k)
-
-
-def sort(
-    x: Tensor,
-    axis: int = -1,
-    descending: bool = False,
-    *,
-    dim: int | None = None,
-    stable: bool = True,
-) -> Ranked:
-    """The sorted values, and their `argsort`."""
-    order = argsort(x, axis, descending, dim=dim)
-    return Ranked(apply(gathered, (x, order), either(axis, dim)), order)
-
-
-def topk(
-    x: Tensor,
-    k: int,
-    axis: int = -1,
-    largest: bool = True,
-    sorted: bool = True,
-    *,
-    dim: int | None = None,
-) -> Ranked:
-    """The `k` greatest (or least) values along an axis, always in order, and their positions."""
-    axis = axis_of(either(axis, dim), x.ndim)
-    if not 0 <= k <= (x.shape[axis] if x.ndim else 1):
-        raise ValueError(f"topk: cannot take {k} along axis {axis} of {x.shape}")
-    if operator.index(k) == 1 and largest:  # one pass finds what a sort would put first
-        order = argmax(x, axis, True).cast(dtypes.i64)
-    else:
-        order = argsort(x, axis, largest)
-        order = order.narrow(axis, 0, k) if x.ndim else order
-    return Ranked(apply(gathered, (x, order), axis), order)

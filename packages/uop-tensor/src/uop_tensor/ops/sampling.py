@@ -16,7 +16,8 @@ from uop_tensor.engine.random import next_key
 from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Shape, detached
 from uop_tensor.ops.create import host_data
-from uop_tensor.ops.rules import choose, equal, fold, positions, real, real_type
+from uop_tensor.ops.rules import choose, equal, fold, move_axis, positions, real, real_type
+from uop_tensor.ops.searching import search
 from uop_tensor.ops.unary import real_number
 
 if TYPE_CHECKING:
@@ -88,25 +89,37 @@ def _dropout(x: UOp, key: UOp, p: UOp, scale: UOp) -> UOp:
 
 
 def multinomial(x: Tensor, num_samples: int = 1, replacement: bool = False) -> Tensor:
-    """i64 positions along the last axis, drawn with chances in proportion to `x`.
-
-    Each position gets an exponential waiting time with its weight as the rate; the first wins.
-    """
+    """i64 positions along the last axis, drawn with chances in proportion to `x`."""
     n = operator.index(num_samples)
     if not x.ndim or not x.shape[-1] or n < 1 or (n > x.shape[-1] and not replacement):
         raise ValueError(f"multinomial: cannot draw {n} from {x.shape}, {replacement=}")
-    if replacement or n == 1:
-        return apply(_race, (x, new_key()), n, 1).argmax().cast(dtypes.i64)
-    return apply(_race, (x, new_key()), 1, n).squeeze(-2).topk(n).indices
+    if replacement and n > 1:
+        return apply(_draw, (x, new_key()), n)
+    return apply(_race, (x, new_key()), n).topk(n).indices
 
 
-def _race(x: UOp, key: UOp, races: int, winners: int) -> UOp:
-    """Scores of shape (..., races, positions): the higher, the sooner."""
+def _weights(x: UOp, positive: int) -> UOp:
+    """`x`, which faults unless it holds weights, and each row that many `positive` ones."""
     x, last = detached(real(x)), len(x.shape) - 1
     proper = x.lt(math.inf).apply(Op.AND, x.lt(0) ^ True)
     x = UOp(Op.GUARD, (x, proper), Hazard("value", "multinomial: a weight is negative, inf or NaN"))
-    enough = fold((equal(x, 0) ^ True).cast(dtypes.i32), Op.ADD, [last]).lt(winners) ^ True
-    hazard = Hazard("value", f"multinomial: a row needs at least {winners} positive weights")
-    shape = (*x.shape[:-1], races, x.shape[-1])
-    logits = UOp(Op.GUARD, (x, enough), hazard).apply(Op.LOG).reshape((*shape[:-2], 1, shape[-1]))
-    return logits.expand(shape) - _exponential(key, shape).apply(Op.LOG).cast(x.dtype)
+    enough = fold((equal(x, 0) ^ True).cast(dtypes.i32), Op.ADD, [last]).lt(positive) ^ True
+    hazard = Hazard("value", f"multinomial: a row needs at least {positive} positive weights")
+    return UOp(Op.GUARD, (x, enough), hazard)
+
+
+def _race(x: UOp, key: UOp, winners: int) -> UOp:
+    """Each position waits an exponential time, at its weight's rate. The sooner, the higher."""
+    logits = _weights(x, winners).apply(Op.LOG)
+    return logits - _exponential(key, x.shape).apply(Op.LOG).cast(logits.dtype)
+
+
+def _draw(x: UOp, key: UOp, count: int) -> UOp:
+    """Lay a row's weights end to end, and find the one under each of `count` uniform points."""
+    x, last, shape = _weights(x, 1).cast(dtypes.f64), len(x.shape) - 1, (*x.shape[:-1], count)
+    x = x.apply(Op.FDIV, fold(x, Op.MAX, [last], True).expand(x.shape))  # so no sum overflows
+    ends = move_axis(UOp(Op.SCAN, (move_axis(x, last, 0),), Op.ADD), 0, last)
+    total = fold(ends, Op.MAX, [last], True).expand(shape)
+    digits = uniform(key, (2, *shape)).cast(dtypes.f64)  # 24 bits would miss the small weights
+    points = (digits.index(0) + digits.index(1) * 2.0**-24) * total
+    return search(ends, points, dtypes.f64, right=True)

@@ -29,11 +29,11 @@ def searchsorted(
     rows = sorted_sequence if sorter is None else sorted_sequence.gather(-1, sorter)
     wanted, dtype = pair(rows, values)
     dtype = dtype if dtype.is_float else promote(rows.dtype, wanted.dtype)  # as in a comparison
-    found = apply(_search, (rows, wanted), dtype, right or side == "right")
+    found = apply(search, (rows, wanted), dtype, right or side == "right")
     return found.int() if out_int32 else found
 
 
-def _search(rows: UOp, values: UOp, dtype: DType, right: bool) -> UOp:
+def search(rows: UOp, values: UOp, dtype: DType, right: bool) -> UOp:
     if not rows.shape or (len(rows.shape) > 1 and rows.shape[:-1] != values.shape[:-1]):
         raise ValueError(
             f"searchsorted: {rows.shape} must be a vector, or have a row for each of {values.shape}"
