@@ -15,6 +15,7 @@ from uop_tensor.engine.cache import Cache
 from uop_tensor.engine.handle import H, Handle, state, unwatched, value_of, wrap
 from uop_tensor.engine.origins import located
 from uop_tensor.engine.realize import catch_up
+from uop_tensor.engine.repeats import like_runs, turns_of_total
 from uop_tensor.engine.value import Recipe, Value, Walk, number_value, params_for
 
 P = ParamSpec("P")
@@ -37,8 +38,8 @@ def record(recipe: Recipe, src: Sequence[Value]) -> Value:
         for batch in loader:
             total = total + loss_of(batch)      # nobody reads `total`, and it holds every batch
 
-    The loop shows only in the clock. If an operand is still lazy although the clock has moved since
-    it was made, then its chain has lived through one more turn.
+    If an operand is still lazy although the clock has moved since it was made, then its chain has
+    lived through one more turn. So has a total whose new term repeats its last: see `repeats`.
     """
     if wants_origins():
         recipe = located(recipe)
@@ -54,6 +55,11 @@ def record(recipe: Recipe, src: Sequence[Value]) -> Value:
                 # position of one sequence. So for it only a plan that ran ends a turn.
                 turn_began = state.last_run if x.tracked else now
                 turns = x.turns + (x.made_at < turn_began)
+    if len(src) == 2 and (src[0].op is recipe or src[1].op is recipe):
+        turns = max(turns, turns_of_total(recipe, src))
+    elif len(src) > 2 * MOST_TURNS and not state.symbolic:
+        for run in like_runs(src, MOST_TURNS):
+            catch_up(run)
     if tracked and (state.no_grad or True not in recipe.differentiable):
         tracked = False
     if (depth >= DEEPEST or turns >= MOST_TURNS) and not state.symbolic:
