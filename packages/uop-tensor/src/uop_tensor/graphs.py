@@ -8,6 +8,7 @@ import uop_ir
 from uop_ir import Plan, UOp
 from uop_tensor.engine.executable import graph_of
 from uop_tensor.engine.handle import expect_tensor, value_of
+from uop_tensor.engine.loans import await_loans
 from uop_tensor.engine.value import Value, Walk, is_known, params_for
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ def _has_no_history(value: Value) -> bool:
 def node_of(tensor: Tensor) -> UOp:
     """A tensor's graph, with any history that it has kept, so that it can be differentiated."""
     walk = Walk([value_of(tensor)], _has_no_history)
+    await_loans(walk.inputs)
     holes = params_for([x for x in walk.inputs if x.block is None])
     data = {x: x.block.as_node(x.type[1]) for x in walk.inputs if x.block is not None}
     return walk.lower(holes | data, detach=True)[0]

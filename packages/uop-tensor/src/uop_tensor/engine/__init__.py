@@ -14,6 +14,8 @@ anomaly      finding where a NaN first appears
 faults       the error for a failed check
 executable   a compiled plan
 sizes/       one plan for many shapes
+loans        lending a tensor's memory to the plan that replaces its value
+holders      which values a plan replaces, and whether anyone could still read them
 run          the plan cache
 realize      reading, assigning and stepping, all or nothing
 record       applying an operation, traced once for each signature

@@ -1,4 +1,4 @@
-"""A record's graph, compiled, and run into fresh blocks."""
+"""A record's graph, compiled, and run into blocks that are fresh or lent."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 import uop_ir
-from uop_ir import FaultError, Graph, Op, Origins, UOp, transform
+from uop_ir import FaultError, Graph, Op, Origins, UOp, dtypes, transform
 from uop_tensor.engine.anomaly import Detector
 from uop_tensor.engine.faults import error_for
+from uop_tensor.engine.loans import Loan, Overwrites
 from uop_tensor.engine.memory import Block, allocator
 from uop_tensor.engine.origins import following
 from uop_tensor.engine.value import Value, Walk, params_for
@@ -23,33 +25,62 @@ FAULTS = (IndexError, ZeroDivisionError, ValueError)  # what a failed check rais
 
 
 class Executable:
-    """A compiled plan. Its buffers are one for each operand, then one for each result."""
+    """A compiled plan. Its buffers are one for each operand, then one for each fresh result.
+
+    If it has `overwrites`, its last operand is the flag that says that it has succeeded.
+    """
 
     def __init__(
-        self, inputs: Sequence[UOp], outputs: Sequence[UOp], origins: Origins | None = None
+        self,
+        inputs: Sequence[UOp],
+        outputs: Sequence[UOp],
+        origins: Origins | None = None,
+        overwrites: Overwrites = (),
     ) -> None:
-        self.compiled = uop_ir.compile(_graph(inputs, outputs, origins), default_numerics="fast")
-        self.allocators = [allocator(y.dtype, y.size) for y in outputs]
+        try:
+            graph = _graph(inputs, outputs, origins, overwrites)
+            self.compiled = uop_ir.compile(graph, default_numerics="fast")
+        except NotImplementedError:
+            if not overwrites:
+                raise
+            graph, overwrites = _graph(inputs, outputs, origins), ()
+            self.compiled = uop_ir.compile(graph, default_numerics="fast")
+        self.overwrites, over = overwrites, dict(overwrites)
+        self.results = [(over.get(k), allocator(y.dtype, y.size)) for k, y in enumerate(outputs)]
         self.detector: Detector | None = None
         self.calls = 0
 
     @staticmethod
-    def of(walk: Walk, operands: Sequence[Value]) -> Executable:
+    def of(walk: Walk, operands: Sequence[Value], overwrites: Overwrites = ()) -> Executable:
         with following() as origins:
             lowered = _lowered(walk, operands)
-        executable = Executable(*lowered, origins)
+        executable = Executable(*lowered, origins, overwrites)
         if uop_ir.settings().detect_anomaly:
             executable.detector = _detector(walk, operands)
         return executable
 
-    def __call__(self, arrays: list[NDArray[Any]], debug: int, started: float) -> list[Block]:
+    def __call__(
+        self, arrays: list[NDArray[Any]], debug: int, started: float, loan: Loan | None = None
+    ) -> list[Block]:
         self.calls += 1
         if self.detector:
             self.detector(arrays)
-        blocks, buffers = [], arrays.copy()
-        for allocate in self.allocators:
-            blocks.append(block := allocate())
-            buffers.append(block.array)
+        blocks: list[Block] = []
+        buffers = arrays.copy()
+        lent = loan.lent if loan and debug < 2 else {}  # kernels that are timed run one by one
+        if self.overwrites:
+            buffers.append(loan.succeeded if loan else np.zeros(1, np.int32))
+        for operand, allocate in self.results:
+            if operand is None:
+                buffers.append((block := allocate()).array)
+            elif len(blocks) in lent:
+                block = lent[len(blocks)]
+            else:
+                buffers[operand] = (block := allocate()).array
+                block.array[:] = arrays[operand]
+            blocks.append(block)
+        if loan:
+            loan.results = blocks
         scheduled = perf_counter() if debug else 0.0
         try:
             self.compiled.run(buffers)
@@ -68,9 +99,19 @@ def graph_of(walk: Walk, operands: Sequence[Value]) -> Graph:
     return _graph(*lowered, origins)
 
 
-def _graph(inputs: Sequence[UOp], outputs: Sequence[UOp], origins: Origins | None) -> Graph:
+def _graph(
+    inputs: Sequence[UOp],
+    outputs: Sequence[UOp],
+    origins: Origins | None,
+    overwrites: Overwrites = (),
+) -> Graph:
+    over = dict(overwrites)
+    if over:
+        over[len(outputs)] = len(inputs)
+        inputs = [*inputs, UOp.param(len(inputs), dtypes.i32)]
+        outputs = [*outputs, UOp.const(1, dtypes.i32)]
     with origins.following() if origins is not None else contextlib.nullcontext():
-        return replace(Graph.of(inputs, outputs), origins=origins)
+        return replace(Graph.of(inputs, outputs, over), origins=origins)
 
 
 def _lowered(walk: Walk, operands: Sequence[Value]) -> tuple[list[UOp], list[UOp]]:

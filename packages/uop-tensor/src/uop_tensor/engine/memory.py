@@ -1,8 +1,7 @@
 """Memory for tensors' data: aligned, and recycled.
 
-A step writes into fresh blocks and then drops the old ones, so a step that fails has changed
-nothing. Fresh pages from the system cost more than most kernels, so dropped blocks wait in a pool
-for the next request of their size.
+Fresh pages from the system cost more than most kernels, so dropped blocks wait in a pool for the
+next request of their size.
 """
 
 from __future__ import annotations
@@ -37,12 +36,15 @@ _idle: dict[tuple[DType, int], list[_Ticket]] = {}
 
 
 class Block:
-    """A flat array that nobody changes once it is filled."""
+    """A flat array. Once it is filled, it changes only while it is lent: see `loans`.
 
-    __slots__ = ("__weakref__", "array", "node", "ticket")
+    It `is_ours` if it was allocated here. Any other may be a file's or another library's memory.
+    """
 
-    def __init__(self, array: NDArray[Any]) -> None:
-        self.array = array
+    __slots__ = ("__weakref__", "array", "is_ours", "node", "ticket")
+
+    def __init__(self, array: NDArray[Any], is_ours: bool = False) -> None:
+        self.array, self.is_ours = array, is_ours
         self.ticket: _Ticket | None = None
         self.node: UOp | None = None
 
@@ -60,14 +62,14 @@ def allocate(dtype: DType, size: int) -> Block:
     """A block of `size` elements, with anything in it."""
     nbytes = size * dtype.itemsize
     if nbytes < SMALLEST_POOLED:
-        return Block(np.empty(size, dtype.numpy))
+        return Block(np.empty(size, dtype.numpy), True)
     if nbytes > LARGEST_POOLED:
-        return Block(_aligned(dtype, size))
+        return Block(_aligned(dtype, size), True)
     try:
         home = _idle[dtype, size]
-        block = Block(home.pop().array)
+        block = Block(home.pop().array, True)
     except LookupError:
-        block = Block(_aligned(dtype, size))
+        block = Block(_aligned(dtype, size), True)
         home = _idle.setdefault((dtype, size), [])
     ticket = _Ticket(block, home.append)
     ticket.array, block.ticket = block.array, ticket
@@ -79,7 +81,7 @@ def allocator(dtype: DType, size: int) -> Callable[[], Block]:
     if size * dtype.itemsize >= SMALLEST_POOLED:
         return lambda: allocate(dtype, size)
     kind = dtype.numpy
-    return lambda: Block(np.empty(size, kind))
+    return lambda: Block(np.empty(size, kind), True)
 
 
 def _aligned(dtype: DType, size: int) -> NDArray[Any]:

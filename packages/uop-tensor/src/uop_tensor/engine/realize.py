@@ -7,8 +7,8 @@ that nobody reads, such as running statistics, shares the step's work and never 
     loss.backward()     a new step begins
     opt.step()          one plan: the updates, all that is pending, and the loss
 
-A plan writes into fresh memory, and tensors are pointed at that only once it has succeeded. If it
-fails or is interrupted, what was pending for the step is taken back.
+Tensors are pointed at a plan's results only once it has succeeded. If it fails, it has changed no
+memory, and what was pending for the step is taken back.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from uop_tensor.engine import random
 from uop_tensor.engine.executable import FAULTS
 from uop_tensor.engine.handle import Handle, Pending, expect_tensor, point, rebind, state, value_of
 from uop_tensor.engine.interrupts import finish
+from uop_tensor.engine.loans import await_loans, open_loans
 from uop_tensor.engine.modes import no_grad
 from uop_tensor.engine.run import compute
 from uop_tensor.engine.value import Value
@@ -64,8 +65,7 @@ def realize(
 
     try:
         roots = _roots([*[new for _, new in updates], *values], state.pending, bool(updates))
-        _fill(roots)
-        finish([publish, *effects])
+        compute(roots, updates, state.pending, [publish, *effects])
     except BaseException as error:
         take_back(error)  # which finds nothing to do if `publish` has run
         raise
@@ -74,17 +74,20 @@ def realize(
 def catch_up(values: Sequence[Value], due: Callable[[Pending], bool] = lambda _: False) -> None:
     """Compute `values` and the pending updates that are `due`, without ending the step."""
     chosen = [p for p in state.pending if due(p)]
+
+    def publish() -> None:
+        for root in roots:
+            root.trim_history()
+        state.pending = [p for p in state.pending if not due(p)]
+        for p in chosen:
+            state.assigned.pop(id(p.target()), None)
+
     try:
         roots = _roots(list(values), chosen, stepping=False)
-        _fill(roots)
+        compute(roots, (), chosen, [publish])
     except BaseException as error:
         take_back(error)
         raise
-    for root in roots:
-        root.trim_history()
-    state.pending = [p for p in state.pending if not due(p)]
-    for p in chosen:
-        state.assigned.pop(id(p.target()), None)
 
 
 def _roots(wanted: list[Value], pending: list[Pending], stepping: bool) -> list[Value]:
@@ -100,11 +103,6 @@ def _roots(wanted: list[Value], pending: list[Pending], stepping: bool) -> list[
         if loss is not None and loss.block is None and loss not in roots:
             roots.append(loss)
     return roots
-
-
-def _fill(roots: list[Value]) -> None:
-    for root, block in zip(roots, compute(roots), strict=True):
-        root.fill(block)
 
 
 def take_back(error: BaseException) -> None:
@@ -133,7 +131,7 @@ def _failing(assigns: list[Pending]) -> list[Pending]:
     for step in sorted({p.step for p in assigns}):
         roots = [p.new for p in assigns if p.step == step and p.new.block is None]
         try:
-            _fill(roots)
+            compute(roots)
         except FAULTS:
             return [p for p in assigns if p.step >= step]
         for root in roots:
@@ -146,7 +144,7 @@ def has_failed(value: Value) -> bool:
     if value.block is not None or state.symbolic or value.made_at >= state.last_fault:
         return False
     try:
-        _fill([value])
+        compute([value])
     except FAULTS:
         return True
     value.trim_history()
@@ -158,9 +156,11 @@ def read(tensor: Handle, use: Callable[[NDArray[Any]], R]) -> R:
     value = value_of(tensor)
     if value.block is None:
         if state.symbolic:  # only a constant has a value here; for any other this raises
-            _fill([value])
+            compute([value])
         else:
             realize([value])
+    if open_loans:
+        await_loans([value])
     assert value.block is not None
     return use(value.block.array.reshape(value.type[1]))
 
@@ -241,6 +241,8 @@ def take_step(
         state.effects = effects
         with no_grad():
             pairs = list(updates())
+        if not state.symbolic:  # left lazy, a gradient would hold all the old weights
+            extra = [*extra, *[p._grad for p, _ in pairs if p._grad is not None]]
         commit(pairs, extra, effects)
     except KeyboardInterrupt as error:
         if not state.symbolic:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from numpy.typing import NDArray
 
 from uop_tensor.engine.handle import H, state, value_of, wrap
+from uop_tensor.engine.loans import Loan, await_loans
 from uop_tensor.engine.memory import Block, allocate
 from uop_tensor.engine.realize import realize
 from uop_tensor.engine.run import array_of, find_step
@@ -49,6 +50,7 @@ def exchange(swap: Callable[[Arrays, Arrays], None], tensors: Sequence[H]) -> li
     else:
         loss = state.loss()  # it comes free with its gradients, and would cost a pass later
         realize(sent if loss is None else [*sent, loss])
+        await_loans(sent)
         for value, block in zip(made.received, made([*map(array_of, sent)]), strict=True):
             value.block = block
     return [wrap(x) for x in made.received]
@@ -77,7 +79,9 @@ class Segments:
             self.segments.append((found, due, made))
             done.update(due)
 
-    def __call__(self, arrays: list[NDArray[Any]], debug: int, started: float) -> list[Block]:
+    def __call__(
+        self, arrays: list[NDArray[Any]], debug: int, started: float, loan: Loan | None = None
+    ) -> list[Block]:
         blocks = {x: Block(array) for x, array in zip(self.operands, arrays, strict=True)}
         for found, due, made in self.segments:
             if found:

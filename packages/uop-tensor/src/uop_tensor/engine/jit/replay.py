@@ -14,19 +14,21 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
+from sys import getrefcount
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from uop_tensor.engine import random
 from uop_tensor.engine.handle import Handle, point, state, wrap
-from uop_tensor.engine.interrupts import finish
 from uop_tensor.engine.jit.arguments import status
 from uop_tensor.engine.jit.exchange import Segments
 from uop_tensor.engine.jit.guards import Guards
 from uop_tensor.engine.jit.prepared import Prepared, prepare
 from uop_tensor.engine.jit.trace import Outsider, Trace
 from uop_tensor.engine.jit.trees import map_leaves
+from uop_tensor.engine.loans import Loan, Overwrites, await_loans, open_loans
 from uop_tensor.engine.memory import Block
 from uop_tensor.engine.origins import following
 from uop_tensor.engine.realize import end_step, realize
@@ -39,6 +41,8 @@ if TYPE_CHECKING:
     from uop_ir import Settings
 
 Store = Callable[[], Callable[[], None]]  # prepares a change of Python state, and gives it
+
+_VALUE, _BLOCK, _ARRAY = map(attrgetter, ("_value", "block", "block.array"))
 
 
 class Slot:
@@ -113,6 +117,8 @@ class Replay:
         self.writes = bool(self.outputs.assigned or self.outputs.grads or escaped)
         places = self._note_inputs(trace, self._compile(trace, arguments, settings))
         self._note_histories(trace, returned, places)
+        remembered = {place for history in self.histories for place in history.places}
+        self.lendable = [(k, result) for k, result in self.lendable if k not in remembered]
 
     def _note_outsiders(self, trace: Trace, arguments: int) -> None:
         """Where a call finds the outsiders that are not arguments, and what must hold of them."""
@@ -149,6 +155,7 @@ class Replay:
         self.walk = Walk([*roots, *(x for made in trace.exchanges for x in made.sent)])
         self.step: Step | Segments | None = None
         self.prepared: Prepared | None = None
+        self.lendable: list[tuple[int, int]] = []  # an outsider, and the output to replace it
         operands: list[Value] = []
         if trace.exchanges:
             self.step = Segments(self.walk, roots, trace.exchanges, settings)
@@ -157,8 +164,19 @@ class Replay:
             kept = (x for x in trace.outsiders[arguments:] if not (x.assigned or x.grad_changed))
             weights = {x.placeholder: x.position for x in kept if not x.grad_of}
             walk, self.prepared = prepare(self.walk, weights, settings)
-            self.step, operands = find_step(walk, settings)
+            self.step, operands = find_step(walk, settings, self._overwrites(trace, walk))
         return operands
+
+    def _overwrites(self, trace: Trace, walk: Walk) -> Overwrites:
+        """A tensor's new data goes over its old, if the step changes nothing else about it."""
+        places, over = {x: k for k, x in enumerate(walk.inputs)}, dict[int, int]()
+        for k, result, is_parameter in self.outputs.assigned:
+            old = trace.outsiders[k].placeholder
+            is_alike = old.type == self.types[result] and status(old) == 2 * is_parameter
+            if is_alike and old in places and result not in over:
+                over[result] = places[old]
+                self.lendable.append((k, result))
+        return tuple(over.items())
 
     def _note_inputs(self, trace: Trace, operands: list[Value]) -> dict[Value, int]:
         """Each call lays out the outsiders' data, the host's, the constants and the prepared.
@@ -225,27 +243,20 @@ class Replay:
         self, tensors: list[Handle], debug: int, started: float, stores: Sequence[Store]
     ) -> Any:
         """Run the plan on `tensors`, and then make all of the step's changes, or none."""
-        values, arrays = [], []
-        for tensor in tensors:
-            value = tensor._value
-            values.append(value)
-            if (block := value.block) is not None:
-                arrays.append(block.array)
-        if len(arrays) < len(values) or state.pending:
+        values = [*map(_VALUE, tensors)]
+        if state.pending or None in map(_BLOCK, values):
             realize([x for x in values if x.block is None])
-            arrays = [*map(array_of, values)]
+        if open_loans:
+            await_loans(values)
+        arrays: list[Any] = []
         try:
-            for read, dtype in self.host:
-                arrays.append(np.array(read(), dtype).ravel())
-            arrays += self.constant_arrays
-            if self.prepared:
-                arrays += self.prepared.arrays(values, debug, started)
-            operands = arrays if self.feed_all else [*map(arrays.__getitem__, self.feed)]
-            blocks = self.step(operands, debug, started) if self.step else []
             if self.writes or self.effects or stores:
-                write = partial(self._write, tensors, blocks)
-                finish([write, *self.effects, *[store() for store in stores]])
+                loan = Loan([values[k] for k, _ in self.lendable])
+                attempt = partial(self._attempt, values, arrays, debug, started)
+                effects = [*self.effects, *[store() for store in stores]]
+                blocks = loan.run(attempt, partial(self._write, tensors), effects)
             else:
+                blocks = self._attempt(values, arrays, debug, started, None)
                 end_step()
         except BaseException:
             random.take_back()  # which finds nothing to do if the step has ended
@@ -261,12 +272,30 @@ class Replay:
             return tuple(results)
         return map_leaves(self.result, lambda x: results[x.k] if type(x) is Slot else x)
 
+    def _attempt(
+        self, values: list[Value], arrays: list[Any], debug: int, started: float, loan: Loan | None
+    ) -> list[Block]:
+        """Lay the inputs out in `arrays`, and run the plan."""
+        if loan:
+            # A value that only its tensor holds is also in `values`, the offer and the call.
+            for k, result in self.lendable:
+                if getrefcount(values[k]) == 4:
+                    loan.take(values[k], result)
+        arrays += map(_ARRAY, values)
+        for read, dtype in self.host:
+            arrays.append(np.array(read(), dtype).ravel())
+        arrays += self.constant_arrays
+        if self.prepared:
+            arrays += self.prepared.arrays(values, debug, started)
+        operands = arrays if self.feed_all else [*map(arrays.__getitem__, self.feed)]
+        return self.step(operands, debug, started, loan) if self.step else []
+
     def _write(self, tensors: list[Handle], blocks: list[Block]) -> None:
         types = self.types
         for k, output, is_parameter in self.outputs.assigned:
-            point(
-                tensors[k], Value(types[output], None, (), False, 0, blocks[output]), is_parameter
-            )
+            # A value whose block was lent had no other holder, so it can stand for the new data.
+            if tensors[k]._value.block is not (block := blocks[output]):
+                point(tensors[k], Value(types[output], None, (), False, 0, block), is_parameter)
         for k, grad in self.outputs.grads:
             tensors[k]._grad = (
                 None if grad is None else wrap(Value(types[grad], block=blocks[grad]))

@@ -15,6 +15,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from uop_tensor.engine.executable import FAULTS, Executable
+from uop_tensor.engine.loans import Loan, Overwrites
 from uop_tensor.engine.memory import Block
 from uop_tensor.engine.sizes.form import Numbers
 from uop_tensor.engine.sizes.pattern import Pattern
@@ -33,8 +34,8 @@ LARGEST_PADDED = 1 << 30
 
 
 class Family:
-    def __init__(self, numbers: Numbers) -> None:
-        self.pattern = Pattern(numbers)
+    def __init__(self, numbers: Numbers, overwrites: Overwrites) -> None:
+        self.pattern, self.overwrites = Pattern(numbers), overwrites
         self.plans: list[tuple[PaddedPlan, Executable]] = []  # the newest first
         self.steps: weakref.WeakValueDictionary[bytes, Step] = weakref.WeakValueDictionary()
         self.latest: Step | None = None
@@ -51,7 +52,7 @@ class Family:
 
     def own_plan(self, walk: Walk, operands: Sequence[Value]) -> Executable:
         self.own_plans += 1
-        return Executable.of(walk, operands)
+        return Executable.of(walk, operands, self.overwrites)
 
     def _new_step(self, walk: Walk, operands: Sequence[Value], numbers: Numbers) -> Step:
         serving = [(p, e, v) for p, e in self.plans if (v := p.values_in(numbers)) is not None]
@@ -64,11 +65,12 @@ class Family:
         try:
             plan = PaddedPlan(walk, operands, pattern, numbers, earlier)
         except NoRuleError:
-            return Executable.of(walk, operands)
+            return Executable.of(walk, operands, self.overwrites)
         values = plan.values_in(numbers)
         if values is None or plan.bytes > LARGEST_PADDED:
-            return Executable.of(walk, operands)
-        executable = Executable(plan.inputs, plan.outputs)
+            return Executable.of(walk, operands, self.overwrites)
+        over = [(y, x) for y, x in self.overwrites if plan.outputs[y].shape == plan.inputs[x].shape]
+        executable = Executable(plan.inputs, plan.outputs, overwrites=tuple(over))
         self.plans = [(plan, executable), *self.plans[: MOST_PLANS - 1]]
         return PaddedStep(self, walk, operands, plan, executable, values)
 
@@ -93,27 +95,40 @@ class PaddedStep:
         self.own: Executable | None = None
         self.calls, self.first_call = 0, family.padded_calls
 
-    def __call__(self, arrays: list[NDArray[Any]], debug: int, started: float) -> list[Block]:
+    def __call__(
+        self, arrays: list[NDArray[Any]], debug: int, started: float, loan: Loan | None = None
+    ) -> list[Block]:
         self.calls += 1
         if self.own is None and not self._is_steady():
             try:
-                return self._run_padded(arrays, debug, started)
+                return self._run_padded(arrays, debug, started, loan)
             except FAULTS:
                 pass  # The record's own plan will fail too, and its message has the true sizes.
         self.own = self.own or self.make_own()
-        return self.own(arrays, debug, started)
+        if loan:
+            loan.trim = list
+        return self.own(arrays, debug, started, loan)
 
     def _is_steady(self) -> bool:
         since = self.family.padded_calls - self.first_call
         return self.calls > self.family.steady_calls and self.calls * STEADY_SHARE > since
 
-    def _run_padded(self, arrays: list[NDArray[Any]], debug: int, started: float) -> list[Block]:
+    def _run_padded(
+        self, arrays: list[NDArray[Any]], debug: int, started: float, loan: Loan | None
+    ) -> list[Block]:
         self.family.padded_calls += 1
         arrays = [*arrays, self.values]
         held = [box.padded(arrays[box.k]) for box in self.inputs]
         for box, block in zip(self.inputs, held, strict=True):
             arrays[box.k] = block.array
-        blocks = self.executable(arrays, debug, started)
+        if loan:
+            loan.trim = self._trimmed
+            for box in self.outputs:
+                loan.lent.pop(box.k, None)  # its block has no room for the padding
+        return self._trimmed(self.executable(arrays, debug, started, loan))
+
+    def _trimmed(self, padded: list[Block]) -> list[Block]:
+        blocks = padded.copy()
         for box in self.outputs:
             blocks[box.k] = box.trimmed(blocks[box.k])
         return blocks
