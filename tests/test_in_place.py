@@ -205,13 +205,32 @@ def test_storing_a_token_costs_the_same_whatever_the_capacity(compiler, store):
         assert work(4096) == work(64)
 
 
+@pytest.mark.parametrize("positions", [-2, [3], [1, -1, 1]])
+def test_writing_at_a_few_positions_agrees_with_numpy(positions):
+    for index in [
+        lambda at: (at,),
+        lambda at: (None, slice(1, 3), at),
+        lambda at: (..., at, slice(2, 5)),
+        lambda at: (slice(None), 2, None, at),
+    ]:
+        x = data(4, 5, 6)
+        expected, patch = x.numpy(), data(*x[index(Tensor(positions))].shape) + 10
+        places = Tensor.arange(120).reshape(4, 5, 6)[index(Tensor(positions))].numpy()
+        expected.reshape(-1)[places] = patch.numpy()
+        x[index(Tensor(positions))] = patch
+        assert np.array_equal(x.numpy(), expected)
+    x[:, Tensor(5)] = 0
+    with pytest.raises(IndexError, match="size 5: it is 5"):
+        x.realize()
+
+
 def test_a_cache_that_is_replaced_by_its_update_is_not_copied():
     cache, row = Tensor.zeros(3, 1024, 16), data(3, 1, 16)
     before = addresses(cache)
     for at in range(12):
         cache = cache.update_slice(row, Tensor(at), 1)
         assert cache[0, :, 0].sum().item() == pytest.approx(row[0, 0, 0].item() * (at + 1))
-        assert addresses(cache) == before
+        assert not plans_run_by(cache.realize) and addresses(cache) == before
     kept = cache
     cache = cache.update_slice(row, Tensor(20), 1).realize()
     assert cache[0, 20, 0].item() and not kept[0, 20, 0].item()

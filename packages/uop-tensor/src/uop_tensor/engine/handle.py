@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Container, Iterable
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
@@ -77,6 +78,7 @@ class _State(threading.local):
         self.loss: Callable[[], Value | None] = lambda: None  # that call's loss, held weakly
         self.pending: list[Pending] = []
         self.assigned: dict[int, tuple[int, int]] = {}  # a tensor's id -> its step, and how often
+        self.to_store: deque[weakref.ref[Handle]] = deque(maxlen=1024)  # see `store_when_computed`
         self.draws: list[int] = []  # the range of counters that it took from the generator
         self.effects: list[Callable[[], None]] | None = None  # collected by `take_step`
 

@@ -21,12 +21,21 @@ from numpy.typing import NDArray
 
 from uop_tensor.engine import random
 from uop_tensor.engine.executable import FAULTS
-from uop_tensor.engine.handle import Handle, Pending, expect_tensor, point, rebind, state, value_of
+from uop_tensor.engine.handle import (
+    H,
+    Handle,
+    Pending,
+    expect_tensor,
+    point,
+    rebind,
+    state,
+    value_of,
+)
 from uop_tensor.engine.interrupts import finish
 from uop_tensor.engine.loans import await_loans, open_loans
 from uop_tensor.engine.modes import no_grad
 from uop_tensor.engine.run import compute
-from uop_tensor.engine.value import Value
+from uop_tensor.engine.value import Value, Walk
 
 R = TypeVar("R")
 Effect = Callable[[], None]
@@ -102,7 +111,27 @@ def _roots(wanted: list[Value], pending: list[Pending], stepping: bool) -> list[
         loss, state.loss = state.loss(), lambda: None
         if loss is not None and loss.block is None and loss not in roots:
             roots.append(loss)
+    if roots and state.to_store:
+        roots += _on_the_way(roots)
     return roots
+
+
+def store_when_computed(tensor: H) -> H:
+    """Have the plan that first needs `tensor` keep it, if somebody still holds it by then.
+
+    After `cache = cache.update_slice(...)`, the new cache can thus take the old one's memory.
+    """
+    if not state.symbolic:
+        state.to_store.append(weakref.ref(tensor))
+    return tensor
+
+
+def _on_the_way(roots: list[Value]) -> list[Value]:
+    lazy = [x for ref in state.to_store if (x := ref()) is not None and x._value.block is None]
+    state.to_store.clear()
+    state.to_store.extend(map(weakref.ref, lazy))
+    between = Walk(roots).edges.keys() - set(roots) if lazy else ()
+    return list({x._value: None for x in lazy if x._value in between})
 
 
 def take_back(error: BaseException) -> None:

@@ -44,6 +44,12 @@ def within(index: UOp, low: int, high: int, message: str, also: int | None = Non
     return UOp(Op.GUARD, (index, fits), Hazard("index", message))
 
 
+def position_on_axis(index: UOp, n: int) -> UOp:
+    """An index that may count from the end, as one that counts from the start."""
+    index = within(index, -n, n, f"an index is out of range for an axis of size {n}")
+    return index.lt(0).where(index + n, index)
+
+
 def linear_index(indices: Sequence[UOp], sizes: Shape) -> UOp:
     """The row-major position of an element, from its indices."""
     if len(indices) == 1:
@@ -192,10 +198,7 @@ def _look_up(x: UOp, *rest: Any) -> UOp:
         shape = broadcast_shape("indexing", *(index.shape for index in indices))
     except ValueError as error:
         raise IndexError(str(error)) from None
-    wrapped = []
-    for index, n in zip(indices, sizes, strict=True):
-        index = within(index, -n, n, f"an index is out of range for an axis of size {n}")
-        wrapped.append(stretch(index.lt(0).where(index + n, index), shape))
+    wrapped = [stretch(position_on_axis(*x), shape) for x in zip(indices, sizes, strict=True)]
     others = [k for k in range(len(x.shape)) if k not in axes]
     table = x.permute([*axes, *others]).reshape((math.prod(sizes), *(x.shape[k] for k in others)))
     found = UOp(Op.GATHER, (table, linear_index(wrapped, sizes)))

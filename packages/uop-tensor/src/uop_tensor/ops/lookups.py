@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from uop_ir import Op, UOp, dtypes
 from uop_tensor.engine.handle import Handle
+from uop_tensor.engine.realize import store_when_computed
 from uop_tensor.engine.record import apply, number
 from uop_tensor.engine.value import Shape
 from uop_tensor.ops.arithmetic import Operand, convert, filler
@@ -213,9 +214,8 @@ def update_slice(
     k = axis_of(either(axis, dim), x.ndim)
     if not x.ndim or patch.ndim != x.ndim or replaced(patch.shape, k) != replaced(x.shape, k):
         raise ValueError(f"update_slice: {patch.shape} and {x.shape} differ off axis {k}")
-    return apply(
-        _update, (x, patch, _offset("update_slice", offset, patch.shape[k], x.shape[k])), k
-    )
+    start = _offset("update_slice", offset, patch.shape[k], x.shape[k])
+    return store_when_computed(apply(_update, (x, patch, start), k))
 
 
 def _update(x: UOp, patch: UOp, start: UOp, axis: int) -> UOp:

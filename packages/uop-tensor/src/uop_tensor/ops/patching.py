@@ -1,7 +1,8 @@
 """The value that `x[index] = y` gives `x`.
 
 Indexing a tensor of positions shows where each element of `y` goes, so whatever can be read can be
-written. A plain window needs no positions, and neither does a mask with a single value.
+written. A plain window needs no positions, and neither does a mask with a single value. A few
+places along one axis, as in `cache[:, position] = y`, are a window each.
 """
 
 from __future__ import annotations
@@ -16,13 +17,17 @@ from uop_tensor.engine.record import apply
 from uop_tensor.engine.value import Shape
 from uop_tensor.ops.arithmetic import filler
 from uop_tensor.ops.create import arange, value_from
-from uop_tensor.ops.indexing import is_mask, selection, tidied
+from uop_tensor.ops.indexing import Selection, is_mask, position_on_axis, selection, tidied
 from uop_tensor.ops.lookups import overwritten
 from uop_tensor.ops.movement import offset_operands
+from uop_tensor.ops.rules import replaced
 from uop_tensor.ops.views import Move
 
 if TYPE_CHECKING:
     from uop_tensor.tensor import Tensor
+
+# Each window is code of its own, so more positions than this are written by one scatter.
+FEW_POSITIONS = 8
 
 
 def patched(x: Tensor, moves: Sequence[Move], index: Any, value: Any) -> Tensor:
@@ -39,16 +44,43 @@ def patched(x: Tensor, moves: Sequence[Move], index: Any, value: Any) -> Tensor:
         seen = _through(moves, x)
         if (mask := _lone_mask(seen, items)) is not None:  # no data is read, so `jit` can do it
             return patched(x, moves, ..., seen.masked_fill(mask, patch.reshape(())))
-    if not moves and all(not isinstance(item, Handle) for item in items):
-        starts, spans, steps, shape, _ = selection(x.shape, items)
-        if all(step == 1 for step in steps):
-            patch = _spread(patch, shape).reshape(spans)
-            offsets = offset_operands(starts)
-            return apply(_update, (x, patch, *offsets), tuple(starts)) if starts else patch
+    tensors = [item for item in items if isinstance(item, Handle)]
+    if not moves and len(tensors) <= 1 and all(map(_is_few_positions, tensors)):
+        chosen = selection(x.shape, items)
+        if all(step == 1 for step in chosen.steps):
+            if tensors:
+                return _at_positions(x, chosen, _axis_indexed(x, items), patch)
+            patch = _spread(patch, chosen.shape).reshape(chosen.spans)
+            offsets = offset_operands(chosen.starts)
+            return apply(_update, (x, patch, *offsets), tuple(chosen.starts)) if offsets else patch
     places = arange(x.numel(), dtype=dtypes.i64).reshape(x.shape)
     places = _through(moves, places)[items]
     distinct = all(not isinstance(item, Handle) or is_mask(item) for item in items)
     return apply(_scatter, (x, places, _spread(patch, places.shape)), distinct)
+
+
+def _is_few_positions(index: Any) -> bool:
+    return not is_mask(index) and index.ndim <= 1 and 0 < index.numel() <= FEW_POSITIONS
+
+
+def _axis_indexed(x: Tensor, items: tuple[Any, ...]) -> int:
+    """The axis of `x` that the one tensor among `items` is for."""
+    taking = [item for item in items if item is not None]
+    at = next(k for k, item in enumerate(taking) if isinstance(item, Handle))
+    return at + x.ndim - len(taking) if any(item is ... for item in taking[:at]) else at
+
+
+def _at_positions(x: Tensor, chosen: Selection, axis: int, patch: Tensor) -> Tensor:
+    """One window for each position, in order, so that the last of equal positions stands."""
+    ((place, index),) = chosen.lookups.items()
+    patch = _spread(patch, replaced(chosen.shape, place, *index.shape))
+    patch = patch.reshape(replaced(chosen.spans, axis, index.numel()))
+    positions = apply(position_on_axis, (index,), x.shape[axis]).flatten()
+    offsets = offset_operands(chosen.starts)
+    for k in range(index.numel()):
+        operands = (x, patch.narrow(axis, k, 1), *offsets, positions[k])
+        x = apply(_update, operands, (*chosen.starts, axis))
+    return x
 
 
 def _through(moves: Sequence[Move], x: Tensor) -> Tensor:
