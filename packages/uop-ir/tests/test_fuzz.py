@@ -30,6 +30,7 @@ def test_a_seed_names_one_program():
 def test_every_op_and_dtype_turns_up():
     found = nodes(SAFE, 300)
     absent = {Op.ARRAY, Op.ASSERT, Op.CHECK, Op.KERNEL, Op.PREFETCH}
+    absent |= {Op.REPEAT, Op.LAST, Op.HISTORY}  # the Tensor fuzzer draws these, as scans
     assert set(Op) - {u.op for u in found} == absent
     assert {u.dtype for u in found} >= set(dtypes.all)
 

@@ -89,7 +89,8 @@ def test_every_op_and_dtype_round_trips():
     for node in nodes:
         assert parse(format_uir(node))["out"] is node, format_uir(node)
     elsewhere = {Op.ARRAY, Op.BUFFER, Op.STORE, Op.AFTER, Op.END, Op.CHECK, Op.KERNEL}
-    assert {u.op for u in toposort(nodes)} | elsewhere == set(Op) - {Op.PREFETCH} == set(NAMES)
+    unwritten = {Op.PREFETCH, Op.REPEAT, Op.LAST, Op.HISTORY}
+    assert {u.op for u in toposort(nodes)} | elsewhere == set(Op) - unwritten == set(NAMES)
 
 
 @pytest.mark.parametrize("dtype", dtypes.all)

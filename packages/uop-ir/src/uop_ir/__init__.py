@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from uop_ir.plan import Kernel, Note, Plan, Storage
     from uop_ir.plan_text import format_kernel, format_plan
     from uop_ir.ports import Exporter, Port
+    from uop_ir.repeats.loop import Loop
     from uop_ir.rewrite import Rules, record_rewrites
     from uop_ir.stages import Context, Program, Target
     from uop_ir.swap.boundary import simplify
@@ -79,6 +80,7 @@ __all__ = [
     "Kernel",
     "KernelTime",
     "Linear",
+    "Loop",
     "Module",
     "Note",
     "Op",
@@ -165,6 +167,7 @@ _NAMES_BY_MODULE = {
     "plan": "Kernel Note Plan Storage",
     "plan_text": "format_kernel format_plan",
     "ports": "Exporter Port",
+    "repeats.loop": "Loop",
     "rewrite": "Rules record_rewrites",
     "stages": "Context Program Target",
     "swap.boundary": "simplify",

@@ -102,6 +102,11 @@ class Op(StrEnum):
     PREFIX = auto()  # x length... It is x within the lengths, and unspecified past them
     REDUCE_PREFIX = auto()  # x length...; Reduce. Folds only the terms within the lengths
 
+    # ---- Loops over values: see `repeats/`. The driver makes each a KERNEL.
+    REPEAT = auto()  # count start... sequence... constant...; Repeat
+    LAST = auto()  # repeat; a carry's param. That carry, after the last step
+    HISTORY = auto()  # repeat; a value of the body. Its values in all the steps, stacked
+
     # ---- In kernels alone, for a target that lists it.
     PREFETCH = auto()  # view. A hint that it will soon be used; it changes nothing
 
@@ -138,6 +143,19 @@ class Window(NamedTuple):
     dilation: tuple[int, ...]
 
 
+class Repeat(NamedTuple):
+    """A loop over the first `count` of `steps` rows: upward, or with `reverse` downward.
+
+    In the body, param k is operand k + 1. The first few are carries, and `nexts` has the value of
+    each in the following step. Then come this many `sequences`, of which the body sees one row.
+    """
+
+    steps: int
+    reverse: bool
+    nexts: tuple[Any, ...]
+    sequences: int
+
+
 class Hazard(NamedTuple):
     """Something that can go wrong while a program runs, and the words for it."""
 
@@ -164,6 +182,7 @@ EXTRA_ALU_OPS = _group("FDIV MIN CMPEQ AND OR SHR ABS FLOOR ROUND")
 ELEMENTWISE_OPS = CORE_ALU_OPS | EXTRA_ALU_OPS | MATH_OPS
 MOVEMENT_OPS = _group("RESHAPE PERMUTE PAD SHRINK EXPAND INDEX FLIP WINDOW")
 STRUCTURAL_OPS = _group("IOTA FLIP CAT WINDOW FOLD GATHER SCATTER_ADD UPDATE SCAN ARGSORT")
+RESULT_OPS = _group("LAST HISTORY")
 PREFIX_OPS = _group("PREFIX REDUCE_PREFIX")
 
 # What a kernelizer, and a renderer, meets unless it asks for more.

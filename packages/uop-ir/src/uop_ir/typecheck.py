@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from uop_ir.dtype import DType, dtypes
 from uop_ir.errors import InvalidGraphError
-from uop_ir.ops import MATH_OPS, Op, Window
+from uop_ir.ops import MATH_OPS, Op, Repeat, Window
 
 if TYPE_CHECKING:
     from uop_ir.node import UOp
@@ -37,7 +37,7 @@ _SIGNATURES: dict[Op, tuple[int, tuple[DType, ...]]] = {
 }
 _COMPARISONS = frozenset((Op.CMPLT, Op.CMPEQ))
 _TAKE_MEMORY_FIRST = frozenset((Op.SHRINK, Op.LOAD, Op.STORE, Op.AFTER, Op.PREFETCH))
-_TAKE_EFFECTS = frozenset((Op.AFTER, Op.END, Op.KERNEL))
+_TAKE_EFFECTS = frozenset((Op.AFTER, Op.END, Op.KERNEL, Op.LAST, Op.HISTORY))
 
 
 class _MismatchError(Exception):
@@ -355,6 +355,28 @@ def _kernel(src: tuple[UOp, ...], kernel: Any, *_: Any) -> Type:
     return _EFFECT
 
 
+def _repeat(src: tuple[UOp, ...], loop: Repeat, *_: Any) -> Type:
+    (count, *given), carries = src, len(loop.nexts)
+    _expect(count.dtype is dtypes.i64 and not count.shape, "an i64 scalar", count)
+    _expect(len(given) >= carries + loop.sequences, "an operand for each variable", len(given))
+    for start, following in zip(given, loop.nexts, strict=False):
+        _alike(start, following)
+    for rows in given[carries : carries + loop.sequences]:
+        _expect(rows.shape[:1] == (loop.steps,), f"{loop.steps} rows", rows)
+    return _EFFECT
+
+
+def _last(src: tuple[UOp, ...], carry: UOp, *_: Any) -> Type:
+    _history(src, carry)
+    _expect(carry.op is Op.PARAM and carry.arg < len(src[0].arg.nexts), "a carry's param", carry)
+    return carry.dtype, carry.shape
+
+
+def _history(src: tuple[UOp, ...], value: UOp, *_: Any) -> Type:
+    _expect(src[0].op is Op.REPEAT, "a repeat", src[0])
+    return value.dtype, (src[0].arg.steps, *value.shape)
+
+
 _MANY = math.inf
 # For each other op: the least and the most operands, and its rule.
 _RULES: dict[Op, tuple[int, float, Callable[..., Type]]] = {
@@ -394,5 +416,8 @@ _RULES: dict[Op, tuple[int, float, Callable[..., Type]]] = {
     Op.GUARD: (2, 2, _guard),
     Op.ASSERT: (2, 2, _assert),
     Op.KERNEL: (0, _MANY, _kernel),
+    Op.REPEAT: (1, _MANY, _repeat),
+    Op.LAST: (1, 1, _last),
+    Op.HISTORY: (1, 1, _history),
     Op.CALL: (1, _MANY, _first),
 }

@@ -64,3 +64,12 @@ def transform(
 def substitute(roots: Sequence[UOp], replace: Mapping[UOp, UOp]) -> list[UOp]:
     """`roots` with some nodes replaced, all at once."""
     return transform(roots, lambda _: None, replace)
+
+
+def rebuilt(root: UOp, known: dict[UOp, UOp]) -> UOp:
+    """`substitute` for one root. What it builds is added to `known`, so later calls share it."""
+    for node in toposort([root], lambda u: () if u in known else operands(u)):
+        if node not in known:
+            body = node.src[:1] if node.op is _CALL else ()
+            known[node] = node.with_src((*body, *[known[x] for x in operands(node)]))
+    return known[root]

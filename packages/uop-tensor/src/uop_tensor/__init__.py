@@ -8,6 +8,7 @@ from uop_tensor.engine.modes import no_grad
 from uop_tensor.errors import AnomalyError, ExportError, GradientError, JitError
 from uop_tensor.exporting import export
 from uop_tensor.graphs import plan
+from uop_tensor.scanning import scan
 from uop_tensor.tensor import Tensor
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "no_grad",
     "plan",
     "pure",
+    "scan",
 ]

@@ -27,10 +27,11 @@ from uop_ir.driver.progress import progress
 from uop_ir.dtype import NARROW_INTEGERS
 from uop_ir.errors import InvalidGraphError
 from uop_ir.graph import Graph
+from uop_ir.inlining import inline_calls
 from uop_ir.lower.calls import inline_keeping_arguments
 from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_elementwise, lower_plan
 from uop_ir.lower.empty import remove_empty_values
-from uop_ir.lower.faults import make_faults_explicit
+from uop_ir.lower.faults import make_faults_explicit, secure_loops
 from uop_ir.lower.prefixes import lower_prefixes
 from uop_ir.lower.sorting import shorten_sorts
 from uop_ir.lower.spared import spare_buffers
@@ -200,6 +201,8 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
         graph = shorten_sorts(graph)
     if is_swapped("expander"):
         graph = _expand_math(graph, context)
+    if Op.REPEAT in present:
+        graph = graph.with_roots(secure_loops(graph.roots, lambda x: _expanded(x, context), checks))
     graph = make_faults_explicit(graph, checks, keep=given)
     nodes = toposort(graph.roots)
     _verify_buffers(graph, nodes)
@@ -220,6 +223,11 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
         from uop_ir.loops.fit import fit_loops
 
         graph = fit_loops(isolate_lost_writes(graph), context)
+    if Op.REPEAT in present:
+        from uop_ir.lower.repeats import lower_repeats
+
+        graph = lower_repeats(graph, context.target, lambda body: _plan_body(body, context))
+        present = _ops_in(graph.roots)
     unknown = present - ops
     if unknown & LOWERABLE_OPS:
         lowered = lower_elementwise(graph.roots, LOWERABLE_OPS - ops, context)
@@ -229,6 +237,18 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
 
         graph = lower_structural(graph, STRUCTURAL_OPS - ops, context)
     return graph
+
+
+def _expanded(body: list[UOp], context: Context) -> list[UOp]:
+    """A loop's body, as far as `prepare` takes a graph before it looks for faults."""
+    body = inline_calls(body)
+    return lower_elementwise(body, MATH_OPS, context) if is_swapped("expander") else body
+
+
+def _plan_body(body: Graph, context: Context) -> Plan:
+    """The plan for one step of a loop, whose faults have been made explicit already."""
+    theirs = any(is_foreign(kind, settings()) for kind in ("kernelizer", "scheduler"))
+    return _plan(body, context, checks=False, races=theirs)[0]
 
 
 def _with_kernels(graph: Graph, nodes: Sequence[UOp]) -> list[UOp]:

@@ -8,7 +8,7 @@ once. It becomes the node's value, spreads to the node's users, and is raised on
 from __future__ import annotations
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -21,7 +21,8 @@ from uop_ir.interpreter.elementwise import Value, function_of
 from uop_ir.interpreter.memory import check_buffers
 from uop_ir.interpreter.shaped import SHAPED, fast_sum, reduce_prefix, window_at
 from uop_ir.node import UOp
-from uop_ir.ops import ELEMENTWISE_OPS, MATH_OPS, Op
+from uop_ir.ops import ELEMENTWISE_OPS, MATH_OPS, RESULT_OPS, Op
+from uop_ir.repeats.loop import Loop
 from uop_ir.stages import Context
 from uop_ir.walk import operands, toposort
 
@@ -130,6 +131,10 @@ class _Machine:
         """Evaluate `order`, freeing each value after its last use."""
         uses = Counter([x for node in order for x in operands(node)] + list(roots))
         values: dict[UOp, Value] = {}
+        asked: dict[UOp, list[UOp]] = defaultdict(list)
+        for node in order:
+            if node.op in RESULT_OPS:
+                asked[node.src[0]].append(node)
         reached = 0
         for node in order:
             src = [values[x] for x in operands(node)]
@@ -137,6 +142,10 @@ class _Machine:
                 value = faults[0]
             elif node.op is Op.CALL:
                 value = yield node.src[0], src
+            elif node.op is Op.REPEAT:
+                value = self._repeat(node, src, asked[node])
+            elif node.op in RESULT_OPS:
+                value = src[0][node]
             elif node.op in MATH_OPS and self.context.numerics == "exact":
                 params = (UOp.param(k, x.dtype, x.shape) for k, x in enumerate(node.src))
                 value = yield self.definition(node.with_src(tuple(params))), src
@@ -157,6 +166,24 @@ class _Machine:
                     raise outcome
                 reached += 1
         return [values[root] for root in roots]
+
+    def _repeat(self, node: UOp, src: list[Value], results: list[UOp]) -> Value:
+        """The value of each of a loop's `results`, or the first fault in a step that they need."""
+        loop = Loop.of(node)
+        given = dict(zip(loop.given, src[1:], strict=True))
+        loop.prune([u.arg for u in results])
+        stacks = {u: np.zeros(u.shape, u.dtype.numpy) for u in results if u.op is Op.HISTORY}
+        roots = [*loop.nexts.values(), *(u.arg for u in stacks)]
+        order = toposort(roots)
+        for t in range(min(int(src[0]), loop.steps))[:: -1 if loop.reverse else 1]:
+            arguments = [x[t] if v in loop.sequences else x for v, x in given.items()]
+            values = self._run_frames(self._frame(order, roots, arguments))
+            if faults := [x for x in values if isinstance(x, FaultError)]:
+                return faults[0]
+            given.update(zip(loop.nexts, values, strict=False))
+            for stack, row in zip(stacks.values(), values[len(loop.nexts) :], strict=True):
+                stack[t] = row
+        return {u: stacks[u] if u in stacks else given[u.arg] for u in results}
 
     def _definition(self, node: UOp) -> UOp:
         from uop_ir.expander import expand_math

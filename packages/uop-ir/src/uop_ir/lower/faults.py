@@ -19,6 +19,7 @@ from uop_ir.node import UOp
 from uop_ir.ops import Hazard, Op
 from uop_ir.origins import Origins
 from uop_ir.plan import Kernel
+from uop_ir.repeats.loop import Loop, Question, rewrite_loops
 from uop_ir.statements import map_statements
 from uop_ir.walk import toposort, transform
 
@@ -40,6 +41,45 @@ def make_faults_explicit(graph: Graph, checks: bool = True, keep: int | None = N
     roots = transform(graph.roots, lambda node: faults.secure(node, found))
     versions = [root for root in roots if root.op not in (Op.ASSERT, Op.CHECK)]
     return Graph(graph.buffers, tuple(dict.fromkeys(found + versions)), tuple(faults.hazards))
+
+
+def secure_loops(
+    roots: Sequence[UOp], expand: Callable[[list[UOp]], list[UOp]], checks: bool
+) -> list[UOp]:
+    """`roots` with loops in which nothing can fault. Each body first goes through `expand`.
+
+    A check in a body becomes a carry that says whether it has held so far. After the loop, a GUARD
+    reads that, so the loop itself stays a plain value.
+    """
+
+    def secure(loop: Loop, questions: list[Question]) -> list[UOp]:
+        faults, found = _Faults((), 0), list[UOp]()
+
+        def safe(node: UOp) -> UOp | None:
+            if node.op is Op.PARAM:
+                return None
+            return faults.secure(node, found) if checks else _trust(node)
+
+        def change(body: list[UOp]) -> list[UOp]:
+            return transform(secure_loops(expand(body), expand, checks), safe)
+
+        values = [value for _, value in questions]
+        loop.prune(values)
+        values = loop.rewrite(values, change)
+        flags = [loop.carry(UOp.const(True, dtypes.bool)) for _ in found]
+        for flag, check in zip(flags, found, strict=True):
+            failures = (check.src[0] ^ True).cast(dtypes.i32).reshape((check.src[0].size,))
+            loop.nexts[flag] = flag.apply(Op.AND, failures.reduce(Op.MAX).lt(1))
+        results = loop.close()
+        first, *others = (
+            results.last(value) if op is Op.LAST else results.history(value)
+            for (op, _), value in zip(questions, values, strict=True)
+        )
+        for flag, hazard in zip(flags, faults.hazards, strict=True):
+            first = UOp(Op.GUARD, (first, results.last(flag)), hazard)
+        return [first, *others]
+
+    return rewrite_loops(roots, secure)
 
 
 def _trust(node: UOp) -> UOp | None:

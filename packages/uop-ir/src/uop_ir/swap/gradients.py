@@ -19,11 +19,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from uop_ir.dtype import dtypes
 from uop_ir.node import UOp
 from uop_ir.ops import Op
+from uop_ir.repeats.gradient import Differentiate, gradients_across_loops
 from uop_ir.stages import Context
 from uop_ir.swap.boundary import PAGE_VALUE_OPS, call_stage, describe
 from uop_ir.swap.config import settings
@@ -33,12 +34,17 @@ from uop_ir.swap.view import Restorer, View, has_unknown_dtype, is_value
 from uop_ir.walk import substitute, toposort
 
 
-def gradients(y: UOp, xs: Sequence[UOp], context: Context | None = None) -> list[UOp]:
+def gradients(
+    y: UOp, xs: Sequence[UOp], context: Context | None = None, inside: Differentiate | None = None
+) -> list[UOp]:
     """The gradient of the scalar `y` with respect to each of `xs`, from the autodiff in use.
 
-    Calls must have been inlined.
+    Calls must have been inlined. `inside(y, xs)` stands in for this function in a loop's body.
     """
     context = context or settings().context()
+    if any(u.op is Op.REPEAT for u in toposort([y])):
+        plain = partial(gradients, context=context)
+        return gradients_across_loops(y, xs, plain, inside or plain)
     if not is_swapped("autodiff"):
         return verify_nodes(call_stage("autodiff", y, xs, context), xs, describe("autodiff"))
     graph = _CutGraph(y, xs, context)

@@ -18,6 +18,7 @@ from uop_ir.dtype import DType, Scalar, dtypes
 from uop_ir.graph import Graph
 from uop_ir.node import UOp
 from uop_ir.ops import STATES_DTYPE, STATES_SHAPE, AxisKind, Hazard, Op
+from uop_ir.repeats.loop import unrolled
 from uop_ir.text.forms import HEADER, NAMES, STANDARD, STANDARD_DTYPES, is_upcast_count
 from uop_ir.text.module import Module
 from uop_ir.text.offsets import Offsets
@@ -33,6 +34,7 @@ def format_uir(
     """The `.uir` text of a node (as `%out`), of named nodes, or of a whole graph or module.
 
     A graph's roots are `%out0`, `%out1` and so on. `data` gives buffers their first contents.
+    The language has no loops over values, so the steps of each are written out.
     """
     buffers: Sequence[UOp] = ()
     hazards: Sequence[Hazard] = ()
@@ -47,6 +49,7 @@ def format_uir(
     for name in named:
         if not _NAME.fullmatch(name):
             raise ValueError(f"expected a name of letters, digits and `_`, found {name!r}")
+    named = dict(zip(named, unrolled(list(named.values())), strict=True))
     printer = _Printer(named, data or {}, hazards)
     printer.write([*buffers, *named.values()])
     return "".join(line + "\n" for line in [HEADER] * printer.extended + printer.lines)

@@ -77,7 +77,9 @@ def _leads_to(node: UOp) -> Sequence[UOp]:
     """The operands that a node hands a gradient to."""
     if node.op is Op.CALL:
         return [rule.src[-1] for rule in node.src[2:]]
-    return [] if node.op is Op.DETACH else [x for x in node.src if x.dtype.is_float]
+    if node.op is Op.DETACH:
+        return []
+    return [x for x in node.src if x.dtype.is_float or x.op is Op.REPEAT]
 
 
 def _operands(node: UOp) -> Sequence[UOp]:
@@ -93,8 +95,9 @@ def gradients(y: UOp, xs: Sequence[UOp], context: Context) -> list[UOp]:
     Then, from the last call to the first, each rule turns its call's gradient into that share.
     """
     nodes = toposort([y, *xs], _operands)
+    in_loops = functools.partial(gradients, context=context)
     if not (calls := [u for u in nodes if u.op is Op.CALL]):
-        return uop_ir.gradients(y, xs, context)
+        return uop_ir.gradients(y, xs, context, in_loops)
     numbers = itertools.count(1 + max(u.arg for u in nodes if u.op is Op.PARAM))
     hidden = {u: UOp.param(next(numbers), u.dtype, u.shape) for u in calls}
     live = [u for u in toposort([y], _leads_to) if u.op is Op.CALL]
@@ -102,7 +105,7 @@ def gradients(y: UOp, xs: Sequence[UOp], context: Context) -> list[UOp]:
     shares = {pair: UOp.param(next(numbers), pair[1].dtype, pair[1].shape) for pair in rules}
     terms = [dot(rule.src[-1], share) for (_, rule), share in shares.items()]
     (shown,) = substitute([total([y, *terms])], hidden)
-    found = uop_ir.gradients(shown, [*xs, *(hidden[call] for call in live)], context)
+    found = uop_ir.gradients(shown, [*xs, *(hidden[call] for call in live)], context, in_loops)
 
     real = {param: call for call, param in hidden.items()}
     for call, arriving in reversed(list(zip(live, found[len(xs) :], strict=True))):

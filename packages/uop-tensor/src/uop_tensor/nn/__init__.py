@@ -38,6 +38,7 @@ from uop_tensor.nn.overview import summary
 from uop_tensor.nn.pytorch import load_torch_state_dict
 from uop_tensor.nn.quantized import Quantized
 from uop_tensor.nn.quantizing import quantize
+from uop_tensor.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from uop_tensor.nn.rules import SGD, Adam, AdamW, RMSprop
 from uop_tensor.nn.state import CheckpointError, load_state_dict, state_dict
 from uop_tensor.nn.walk import named_parameters, parameters
@@ -45,6 +46,9 @@ from uop_tensor.nn.weights import Tied
 
 # `eval` is public too. It is not listed, so that `import *` leaves Python's own alone.
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "SGD",
     "Adam",
     "AdamW",
@@ -61,11 +65,13 @@ __all__ = [
     "CosineAnnealingLR",
     "Dropout",
     "Embedding",
+    "GRUCell",
     "GroupNorm",
     "InstanceNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
+    "LSTMCell",
     "LambdaLR",
     "LayerNorm",
     "Linear",
@@ -76,6 +82,7 @@ __all__ = [
     "Quantized",
     "RMSNorm",
     "RMSprop",
+    "RNNCell",
     "Sequential",
     "SequentialLR",
     "StepLR",

@@ -28,6 +28,17 @@ def new_key() -> Tensor:
     return host_data(next_key, dtypes.i32)
 
 
+def new_keys(count: int) -> Tensor:
+    """A key for each step of a loop, made of one draw."""
+    return apply(_split_key, (new_key(),), count)
+
+
+def _split_key(key: UOp, count: int) -> UOp:
+    shape = (count, 2)
+    step = positions(shape, 0).cast(dtypes.i32)
+    return _mix(_mix(key.reshape((1, 2)).expand(shape) + step) ^ step)
+
+
 def _mix(x: UOp) -> UOp:
     """A bijection on 32 bits, with the constants of MurmurHash3's finalizer."""
 
