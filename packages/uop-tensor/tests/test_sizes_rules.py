@@ -44,6 +44,7 @@ PROGRAMS = {
     "python number": lambda x, m, n: x / n**0.5 + m,
     "flatten": lambda x, m, n: x.reshape(-1).cumsum(0),
     "swap by reshape": lambda x, m, n: x.reshape(n, 2, m, 2),
+    "upsampling": lambda x, m, n: x.permute(2, 0, 1)[None].interpolate(scale_factor=2),
     "inner merge": lambda x, m, n: x.permute(2, 0, 1).reshape(2, -1).cumsum(1),
     "flip": lambda x, m, n: x.flip((0, 1)) * x,
     "roll": lambda x, m, n: x.roll(n // 3, 1),
@@ -144,6 +145,26 @@ def test_a_fault_past_the_true_size_is_not_hidden_by_the_capacity(program):
     first, second = (split_record(walk, walk.inputs)[1] for walk in walks)
     with pytest.raises(FaultError):
         run_padded(walks[1], Pattern(first).widened(second), second)
+
+
+def test_a_plan_that_leans_on_two_sizes_being_related_serves_no_others():
+    def numbers_of(old, new):
+        walk = Walk([data(*old).reshape(new)._value])
+        return walk, split_record(walk, walk.inputs)[1]
+
+    _, first = numbers_of((40, 36), (20, 2, 36))
+    walk, second = numbers_of((48, 40), (24, 2, 40))
+    _, related = numbers_of((44, 38), (22, 2, 38))
+    plan = PaddedPlan(walk, walk.inputs, Pattern(first).widened(second), second, {})
+    assert all(u.op is not uop_ir.Op.GATHER for u in uop_ir.toposort(plan.outputs))
+    assert plan.values_in(related) is not None
+
+    _, first = numbers_of((40, 36), (20, 2, 18, 2))
+    walk, second = numbers_of((48, 40), (24, 2, 20, 2))
+    _, unrelated = numbers_of((40, 44), (22, 2, 20, 2))
+    plan = PaddedPlan(walk, walk.inputs, Pattern(first).widened(second), second, {})
+    assert plan.pattern.values_in(unrelated) is not None
+    assert plan.values_in(unrelated) is None
 
 
 def test_a_pattern_keeps_apart_numbers_that_once_differed():

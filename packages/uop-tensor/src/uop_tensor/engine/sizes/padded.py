@@ -8,6 +8,7 @@ The padding holds anything, even NaN. Most ops never mix it with the rest, and r
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -33,8 +34,9 @@ class Padded(NamedTuple):
 class Room:
     """The symbols of one plan: where it reads them, and the capacity of each that is a size.
 
-    `values` are those of the call for which it is made. `choose(symbol)` is asked for a capacity
-    that does not follow from the others. `top(symbol)` is the most that it may have.
+    `values` are those of the call for which it is made, and `earlier` those of another.
+    `choose(symbol)` is asked for a capacity that does not follow from the others, and `top(symbol)`
+    is the most that it may have.
     """
 
     def __init__(
@@ -43,9 +45,24 @@ class Room:
         values: Sequence[int],
         choose: Callable[[Symbol], int],
         top: Callable[[Symbol], int],
+        earlier: Sequence[int] = (),
     ) -> None:
         self._table, self._values, self._choose, self._top = table, values, choose, top
+        self._samples = values, earlier or values
         self.capacities: dict[Symbol, int] = {}
+        self._equal: set[tuple[Sizes, Sizes]] = set()
+
+    def products(self, sizes: Sizes) -> tuple[int, ...]:
+        """How many elements this shape has, in each of the two calls."""
+        return tuple(_product(sizes, values) for values in self._samples)
+
+    def assume_equal(self, a: Sizes, b: Sizes) -> None:
+        """Make the plan for those calls alone in which two shapes have equally many elements."""
+        if a != b and any(isinstance(size, Symbol) for size in a + b):
+            self._equal.add((a, b))
+
+    def assumptions_hold(self, values: Sequence[int]) -> bool:
+        return all(_product(a, values) == _product(b, values) for a, b in self._equal)
 
     def offer(self, size: Size, capacity: int) -> None:
         """Give `size` this capacity, if it has none yet and that one will do."""
@@ -101,6 +118,10 @@ class Room:
         for size, capacity in zip(sizes, node.shape, strict=True):
             self.offer(size, capacity)
         return Padded(resized(node, self.shape(sizes)), sizes)
+
+
+def _product(sizes: Sizes, values: Sequence[int]) -> int:
+    return math.prod([size if isinstance(size, int) else values[size.index] for size in sizes])
 
 
 def resized(x: UOp, shape: Shape) -> UOp:

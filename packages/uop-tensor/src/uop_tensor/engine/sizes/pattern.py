@@ -40,6 +40,12 @@ class Pattern:
         self._positions = np.array(list(self._indices), np.intp)
         self._at_positions = np.array(list(self._indices.values()), np.intp)
 
+    @property
+    def first_values(self) -> list[int]:
+        """The value of each symbol in the numbers that the pattern began with."""
+        values: list[int] = self._numbers[self._firsts].tolist()
+        return values
+
     def values_in(self, numbers: Numbers) -> Numbers | None:
         """The value of each symbol, or None if `numbers` do not fit."""
         values = numbers[self._firsts]

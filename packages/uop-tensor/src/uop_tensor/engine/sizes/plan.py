@@ -75,8 +75,11 @@ class PaddedPlan:
             least[symbol] = min(n, capacity // MOST_WASTE if capacity > SMALL else 0)
             return capacity
 
+        def top(symbol: Symbol) -> int:
+            return band_of(values[symbol.index])[-1]
+
         table = UOp.param(len(operands), dtypes.i64, (len(values),))
-        room = Room(table, values, choose, lambda symbol: band_of(values[symbol.index])[-1])
+        room = self._room = Room(table, values, choose, top, pattern.first_values)
         inputs, outputs = padded_graph(walk, operands, sizes, room)
         self.inputs = [*(x.node for x in inputs), table]
         self.outputs = [y.node.prefix(room.lengths(y.sizes)) for y in outputs]
@@ -92,7 +95,8 @@ class PaddedPlan:
         if (values := self.pattern.values_in(numbers)) is None:
             return None
         sizes = values[self._sized]
-        return values if ((self._least <= sizes) & (sizes <= self._most)).all() else None
+        fits = ((self._least <= sizes) & (sizes <= self._most)).all()
+        return values if fits and self._room.assumptions_hold(values.tolist()) else None
 
 
 def boxes(values: Sequence[Value], nodes: Sequence[UOp]) -> list[Box]:

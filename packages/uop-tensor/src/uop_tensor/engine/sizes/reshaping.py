@@ -4,8 +4,8 @@ Row-major order counts true elements only, so a reshape may have to close or ope
 
     (2, n) to (2n,), with n = 3 of 4        a b c . d e f .    becomes    a b c d e f . .
 
-The axes at either end that both shapes have in common are left alone. What remains is a gather,
-unless neither side has gaps between its elements.
+The shapes are cut into the smallest parts that can be reshaped alone, and the factors at either end
+that both have in common are left out. What remains is a gather, unless neither side has gaps.
 """
 
 from __future__ import annotations
@@ -18,24 +18,51 @@ from uop_tensor.engine.sizes.pattern import Size, Symbol
 
 
 def reshaped(room: Room, x: Padded, sizes: Sizes) -> UOp:
-    old, new = _joined(x.sizes), _joined(sizes)
-    before = _take_common(old, new, 0)
-    after = _take_common(old, new, -1)
+    parts = _parts(room, x.sizes, sizes)
+    held = [math.prod(room.shape(old)) for old, _ in parts]
+    node = x.node
+    for k, (old, new) in enumerate(parts):
+        node = _regrouped(room, node, old, new, math.prod(held[:k]), math.prod(held[k + 1 :]))
+        held[k] = math.prod(room.shape(new))
+    return node.reshape(room.shape(sizes))
+
+
+def _parts(room: Room, old: Sizes, new: Sizes) -> list[tuple[Sizes, Sizes]]:
+    """The two shapes, cut wherever the axes so far have always had equally many elements.
+
+    (2h, 2w) to (h, 2, w, 2) is two reshapes of one axis each, and neither moves an element.
+    """
+    ends = {room.products(new[:j]): j for j in range(1, len(new))}
+    parts, i, j = [], 0, 0
+    for k in range(1, len(old)):
+        if (end := ends.get(room.products(old[:k]), 0)) > j:
+            room.assume_equal(old[:k], new[:end])
+            parts.append((old[i:k], new[j:end]))
+            i, j = k, end
+    return [*parts, (old[i:], new[j:])]
+
+
+def _regrouped(room: Room, x: UOp, start: Sizes, end: Sizes, outer: int, inner: int) -> UOp:
+    """The elements of (outer, *start, inner) as those of (outer, *end, inner), in any shape."""
+    old, new = _joined(start), _joined(end)
+    outer *= math.prod(room.shape(_take_common(old, new, 0)))
+    inner *= math.prod(room.shape(_take_common(old, new, -1)))
     if not old or not new:
-        return x.node.reshape(room.shape(sizes))
+        return x
     held = math.prod(room.shape(tuple(old)))
     unknown = [size for size in new if isinstance(size, Symbol) and size not in room.capacities]
     if len(unknown) == 1:
         room.offer(unknown[0], held // math.prod(room.capacity(n) for n in new if n not in unknown))
-    ends = math.prod(room.shape(before)), math.prod(room.shape(after))
-    rows, count = x.node.reshape((ends[0], held, ends[1])), math.prod(room.shape(tuple(new)))
-    if _has_gaps(old) or _has_gaps(new):
-        places = _places(room, tuple(old), tuple(new))
-        if x.node.op is Op.IOTA and ends == (1, 1):
-            return places.cast(x.node.dtype).reshape(room.shape(sizes))
-        rows = UOp(Op.GATHER, (rows.permute([1, 0, 2]), places.reshape((count,))))
-        rows = rows.permute([1, 0, 2])
-    return resized(rows, (ends[0], count, ends[1])).reshape(room.shape(sizes))
+    count, has_gaps = math.prod(room.shape(tuple(new))), _has_gaps(old) or _has_gaps(new)
+    if not has_gaps and count == held:
+        return x
+    rows = x.reshape((outer, held, inner))
+    if not has_gaps:
+        return resized(rows, (outer, count, inner))
+    places = _places(room, tuple(old), tuple(new))
+    if x.op is Op.IOTA and outer == inner == 1:
+        return places.cast(x.dtype)
+    return UOp(Op.GATHER, (rows.permute([1, 0, 2]), places.reshape((count,)))).permute([1, 0, 2])
 
 
 def _joined(sizes: Sizes) -> list[Size]:
