@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import platform
+from pathlib import Path
+
+CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
 @functools.cache
@@ -39,6 +42,25 @@ def vector_unit() -> tuple[int, int]:
     if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= set(words):
         return 64, 32
     return (32 if "avx2" in words else 16), 16
+
+
+@functools.cache
+def caches() -> dict[str, int]:
+    """The sizes of one core's data caches, by their names in `Target`, where Linux tells them."""
+    sizes = {}
+    for folder in sorted(CACHES.glob("index*")):
+        try:
+            level, kind, size, sharing = (
+                (folder / name).read_text().strip()
+                for name in ("level", "type", "size", "shared_cpu_map")
+            )
+            whole, users = int(size.removesuffix("K")) << 10, int(sharing.replace(",", ""), 16)
+        except (OSError, ValueError):
+            continue
+        if whole and users and kind != "Instruction" and level in ("1", "2"):
+            # Threads that share an L2 cache each keep a block in it. L1 is never planned full.
+            sizes[f"l{level}_bytes"] = whole // users.bit_count() if level == "2" else whole
+    return sizes
 
 
 def cores() -> int:

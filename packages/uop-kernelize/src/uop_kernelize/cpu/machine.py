@@ -54,3 +54,9 @@ def is_worth_prefetching(block: UOp, target: Target) -> bool:
     """Whether a block is too large to be in the L2 cache already, and the target takes hints."""
     large = block.op is Op.BUFFER and block.size * block.dtype.itemsize > 2 * l2_room(target)
     return large and Op.PREFETCH in target.ops
+
+
+def may_be_cold(block: UOp, target: Target) -> bool:
+    """Whether a block could be one of many weights, each of which pushes the others out of L2."""
+    large = block.op is Op.BUFFER and block.size * block.dtype.itemsize > l2_room(target) // 4
+    return large and Op.PREFETCH in target.ops

@@ -106,7 +106,7 @@ class Tiles(Record):
     `pack_panel` and `pack_rows` copy operands to dense scratch first; a panel is always packed if
     the block's width leaves its last one part empty. `turn_rows` packs each row's terms side by
     side. With `strips`, one row of tiles is finished before the next is begun. `unroll` writes the
-    innermost of several fold loops out. The last two fields fetch large arrays ahead of their use.
+    innermost of several fold loops out. The `prefetch` fields fetch large arrays ahead of use.
     """
 
     lane: str
@@ -124,6 +124,7 @@ class Tiles(Record):
     prefetch_results: bool = False
     prefetch_panel: bool = False
     tasks: int = 1
+    prefetch_rows: bool = False
 
 
 Schedule = Loops | Squares | Passes | Partials | Tiles

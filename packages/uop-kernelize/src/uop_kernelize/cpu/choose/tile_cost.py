@@ -11,7 +11,7 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
-from uop_ir import Op, UOp
+from uop_ir import Op, Target, UOp
 from uop_kernelize.cpu.boxes import box_shape
 from uop_kernelize.cpu.choose.elementwise import TRANSPOSED, access_cost, write_cost
 from uop_kernelize.cpu.machine import MIN_PARALLEL_CYCLES, l2_room, lanes_for
@@ -21,14 +21,34 @@ from uop_kernelize.nests.cost import ceil_div, expression_cost, round_up
 from uop_kernelize.nests.nest import extent, volume
 from uop_kernelize.nests.product import Side
 
-# ---- Cycles
-LOAD = 1.2  # for a load in a tile's loop, of which the target issues `ports` at once
-STEP_OVERHEAD = 0.8  # to go round a tile's loop
-TILE_OVERHEAD = 30  # to set a tile up and put it away
-EVICTED_ROWS = 4  # more for each step, if the rows do not stay in L1
-STRIDED_ROWS = 0.5  # more for each step, if each term of a row is in another cache line
-PACKED_ROWS = 4  # to pack a vector of the rows
-CACHED, STREAMED, MISSED = 1, 2, 10  # for a vector from L2; from beyond it, prefetched; and not
+
+class Costs(NamedTuple):
+    """The model's constants, in cycles. `benchmarks/fit_tiles.py` fits them to a machine."""
+
+    load: float = 1.2  # for a load in a tile's loop, of which the target issues `ports` at once
+    step: float = 0.8  # to go round a tile's loop
+    tile: float = 30  # to set a tile up and put it away
+    inner_loop: float = 5  # to start the innermost of several loops over terms
+    evicted_rows: float = 4  # more for each step, if the rows do not stay in L1
+    strided_rows: float = 0.5  # more for each step, if each term of a row is in another cache line
+    packed_rows: float = 4  # to pack a vector of the rows
+    cached: float = 1  # for a vector from L2,
+    streamed: float = 2  # for one from beyond it that is prefetched,
+    missed: float = 10  # and for one that is not
+
+
+# The fits, by the bytes in a vector.
+FITTED = {32: Costs()}
+
+
+def costs_for(target: Target) -> Costs:
+    """A width with no fit of its own takes that of AVX2, with the same cost for each byte moved."""
+    if target.vector_bytes in FITTED:
+        return FITTED[target.vector_bytes]
+    costs, scale = FITTED[32], target.vector_bytes / 32
+    moves = ("cached", "streamed", "missed")
+    return costs._replace(**{name: getattr(costs, name) * scale for name in moves})
+
 
 # ---- What the caches and the hardware prefetcher manage
 STREAMS = 32  # the prefetcher follows this many rows side by side,
@@ -36,6 +56,9 @@ LONG_STREAM = 8  # if each is read for this many panels
 SHORT_STRIDE = 4  # cache lines; it also follows one stream with a stride up to this
 L1_WAY_BYTES = 4096  # addresses a page apart compete for one set of the L1 cache,
 L1_WAYS = 4  # and one operand may have half of a set's eight lines
+
+# An innermost loop over this few terms, such as a row of a 3 x 3 filter, is written out.
+UNROLLED_TERMS = 3
 
 # ---- When packing pays
 TURNED_DEPTH = 256  # from here on, rows that lie side by side are turned as they are packed
@@ -83,6 +106,7 @@ class Model:
     def __init__(self, work: Problem, lane: UOp) -> None:
         nest, target = work.nest, work.context.target
         self.work, self.lane, self.target = work, lane, target
+        self.costs = costs_for(target)
         self.row_side, self.panel_side = work.product.facing(lane)
         self.row_sizes = tuple(map(extent, self.row_side.axes_in_memory_order))
         self.rows, self.columns = math.prod(self.row_sizes), extent(lane)
@@ -93,6 +117,8 @@ class Model:
         self.line, self.l2 = target.line_bytes, l2_room(target)
 
         self.fold_order = work.fold_order(self.row_side)
+        innermost = extent(self.fold_order[-1])
+        self.inner_loops = 0 if innermost <= UNROLLED_TERMS else self.terms // innermost - 1
         self.panel_stride = self._bytes_between_terms(self.panel_side)
         self.row_stride = self._bytes_between_terms(self.row_side)
         self.can_turn = len(self.row_sizes) == len(nest.fold_axes) == 1 and self.rows_are_strided
@@ -141,15 +167,20 @@ class Model:
 
         strided = self.rows_are_strided and not turn_rows
         step = self.least_step(blocking.rows, blocking.vectors)
-        step += STEP_OVERHEAD + EVICTED_ROWS * (not rows_stay) + STRIDED_ROWS * strided
-        tile = self.terms * step + ceil_div(self.terms, depth) * TILE_OVERHEAD
+        step += (
+            self.costs.step
+            + self.costs.evicted_rows * (not rows_stay)
+            + self.costs.strided_rows * strided
+        )
+        tile = self.terms * step + ceil_div(self.terms, depth) * self.costs.tile
+        tile += self.inner_loops * self.costs.inner_loop
         panel_vector = self._fetch_panel(depth, panels) + pack_panel * self.packing
         row_vector = self._fetch_rows(depth, pack_rows, turn_rows)
         cycles = tiles * panels * tile
         cycles += panels * blocking.vectors * self.terms * panel_vector
         cycles += height * (self.terms * row_vector + width * self.finishing) / self.lanes
         if column_blocks > 1:  # each row of each result then starts with a miss
-            cycles += height * sum(map(bool, self.result_strides)) * MISSED
+            cycles += height * sum(map(bool, self.result_strides)) * self.costs.missed
         blocks = self.batch * row_blocks * column_blocks
         return Estimate(blocks, cycles, pack_panel, pack_rows, turn_rows)
 
@@ -167,24 +198,30 @@ class Model:
         """
         arithmetic, target = rows * vectors, self.target
         loads = rows * len(self.row_side.operands) + vectors * len(self.panel_side.operands)
-        return max(arithmetic / target.ports, LOAD * loads / target.ports, target.latency + 1)
+        return max(
+            arithmetic / target.ports, self.costs.load * loads / target.ports, target.latency + 1
+        )
 
     def least_time(self, rows: int, vectors: int) -> float:
         """What tiles of this shape take at the least, however they are blocked."""
         tiles = self.batch * self.rows / rows * self.columns / (vectors * self.lanes)
-        return tiles * self.terms * (self.least_step(rows, vectors) + STEP_OVERHEAD)
+        return tiles * self.terms * (self.least_step(rows, vectors) + self.costs.step)
 
     def _fetch_panel(self, depth: int, panels: int) -> float:
         if self.columns * self.terms * self.itemsize <= self.l2:
-            return CACHED
+            return self.costs.cached
         one_stream = self.panel_stride <= SHORT_STRIDE * self.line
-        return STREAMED if one_stream or (depth <= STREAMS and panels >= LONG_STREAM) else MISSED
+        return (
+            self.costs.streamed
+            if one_stream or (depth <= STREAMS and panels >= LONG_STREAM)
+            else self.costs.missed
+        )
 
     def _fetch_rows(self, depth: int, pack_rows: bool, turn_rows: bool) -> float:
         cached = self.rows * self.terms * self.itemsize <= self.l2
         streamed = pack_rows or self.row_stride <= SHORT_STRIDE * self.line or depth <= STREAMS
-        fetch = STREAMED if cached or streamed else 2 * MISSED
-        return fetch + PACKED_ROWS * pack_rows + TRANSPOSED * turn_rows
+        fetch = self.costs.streamed if cached or streamed else 2 * self.costs.missed
+        return fetch + self.costs.packed_rows * pack_rows + TRANSPOSED * turn_rows
 
 
 @lru_cache(maxsize=1024)

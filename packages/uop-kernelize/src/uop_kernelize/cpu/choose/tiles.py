@@ -13,13 +13,20 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from uop_kernelize.cpu.boxes import box_shape
-from uop_kernelize.cpu.choose.tile_cost import TURNED_DEPTH, Blocking, Estimate, Model
-from uop_kernelize.cpu.machine import NOMINAL_CORES, is_worth_prefetching, tasks_for
+from uop_kernelize.cpu.choose.tile_cost import (
+    TURNED_DEPTH,
+    UNROLLED_TERMS,
+    Blocking,
+    Estimate,
+    Model,
+)
+from uop_kernelize.cpu.machine import NOMINAL_CORES, is_worth_prefetching, may_be_cold, tasks_for
 from uop_kernelize.cpu.schedules import Tiles
 from uop_kernelize.cpu.work import Problem
 from uop_kernelize.nests.access import strides
 from uop_kernelize.nests.cost import ceil_div
 from uop_kernelize.nests.nest import extent
+from uop_kernelize.nests.product import Side
 
 # The constants of this file are fitted. These are the sizes of block to consider.
 HEIGHTS, WIDTHS, DEPTHS = (512, 256, 128, 64), (2048, 1024, 256, 128, 64, 32, 16), (1024, 128, 16)
@@ -27,17 +34,21 @@ HEIGHTS, WIDTHS, DEPTHS = (512, 256, 128, 64), (2048, 1024, 256, 128, 64, 32, 16
 SHALLOW = 64
 # A wider tile would leave too few registers for its rows.
 MOST_VECTORS = 4
+# Rows that are a page apart share one set of the L1 cache, which may have only eight lines. And
+# each row may need an address register, of which x86 has 16 however many vectors it has.
+MOST_ROWS = 8
 # Deep slices of turned rows touch their block so seldom that it may be this many times L2's size.
 SELDOM_TOUCHED = 8
 # Packing a panel costs little once this many tiles use it.
 MANY_TILES = 8
 # The share of the L2 cache in which a task's panels wait for the next strip.
 PANELS_SHARE = 2 / 3
-# An innermost loop over this few terms, such as a row of a 3 x 3 filter, is written out.
-UNROLLED_TERMS = 3
 # A panel that this many tiles use is prefetched. With more, fetching it takes little of the time.
 # With one, there is no work to hide the fetch behind.
 PREFETCHED_TILES = range(2, 7)
+# The hardware's prefetcher gets going too late for a run of up to this many bytes. Such runs are
+# fetched by hints, if so few rows or columns use each that the wait would show.
+SHORT_RUN, FEW_USES = 2048, 64
 
 
 Block = tuple[int, int, int]  # its height, width and depth
@@ -65,6 +76,16 @@ def tile_candidates(work: Problem) -> Iterator[Tiles]:
     rivals = [_cheapest({model: [block]}, cores) for block in alike]
     for rival in sorted(rivals, key=lambda option: option.estimate.time(cores)):
         yield from _variations(rival, cores)
+
+
+def blockings(model: Model) -> list[Blocking]:
+    """All that are considered for one lane axis."""
+    return [Blocking(*block, *tile) for tile in _register_tiles(model) for block in _blocks(model)]
+
+
+def schedule_for(model: Model, blocking: Blocking) -> Tiles:
+    """What we would run, on the nominal machine, if the model put this blocking first."""
+    return next(_variations(Option(model, blocking, model.estimate(blocking)), NOMINAL_CORES))
 
 
 def _cheapest(blocks_of: dict[Model, list[Block]], cores: int) -> Option:
@@ -125,7 +146,7 @@ def _register_tiles(model: Model) -> Iterator[tuple[int, int]]:
     spares = 2 if all(any(x in side.operands for side in product.sides) for x in term.src) else 3
     registers, operands = model.target.registers, len(model.panel_side.operands)
     for vectors in range(1, min(ceil_div(model.columns, model.lanes), MOST_VECTORS) + 1):
-        most = max(min((registers - spares) // vectors - operands, registers // 2, model.rows), 1)
+        most = max(min((registers - spares) // vectors - operands, MOST_ROWS, model.rows), 1)
         even = ceil_div(model.rows, ceil_div(model.rows, most))  # it leaves least to overlap
         yield from ((rows, vectors) for rows in dict.fromkeys((most, even, max(most - 1, 1))))
 
@@ -189,6 +210,10 @@ def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
     """A sum in one slice fetches its results' memory, and one in several fetches its next panel."""
     assert tiles.height and tiles.depth
     sliced = tiles.depth < model.terms
+    if model.terms * model.itemsize <= SHORT_RUN and not sliced:
+        rows = model.columns <= FEW_USES // 2 and _runs_are_cold(model.row_side, model)
+        panel = model.rows <= FEW_USES and _runs_are_cold(model.panel_side, model)
+        tiles = replace(tiles, prefetch_rows=rows, prefetch_panel=panel and not tiles.strips)
     views = model.panel_side.views if sliced else model.work.nest.finishing_views
     lane, layouts = model.lane, model.work.layouts
     contiguous = (v for v in views if strides(v).get(lane) == 1 or layouts.layout_for(v, lane))
@@ -198,3 +223,9 @@ def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
         return replace(tiles, prefetch_results=True)
     few = model.tiles_down(tiles.height, tiles.rows) in PREFETCHED_TILES
     return replace(tiles, prefetch_panel=few)
+
+
+def _runs_are_cold(side: Side, model: Model) -> bool:
+    """Whether a side is a large array that has each output's terms side by side."""
+    runs = (view for view in side.views if strides(view).get(model.fold_order[-1]) == 1)
+    return model.terms > SHALLOW and any(may_be_cold(view.memory, model.target) for view in runs)

@@ -24,11 +24,10 @@ from dataclasses import replace
 from uop_ir import AxisKind, Linear, Op, UOp, substitute
 from uop_kernelize.cpu.emit.cut import Cut
 from uop_kernelize.cpu.emit.packing import pack_panel, pack_rows
-from uop_kernelize.cpu.machine import is_worth_prefetching
+from uop_kernelize.cpu.emit.prefetch import fetch_operands, fetch_results
 from uop_kernelize.cpu.schedules import Tiles
 from uop_kernelize.cpu.work import Problem
 from uop_kernelize.cpu.writer import Body, Writer, identity, repeat
-from uop_kernelize.nests.access import strides
 from uop_kernelize.nests.nest import (
     ZERO,
     extent,
@@ -36,7 +35,6 @@ from uop_kernelize.nests.nest import (
     resolve,
     tidy_node,
     unflatten,
-    views_in,
     volume,
 )
 
@@ -112,10 +110,13 @@ class _Task:
             first = total.load()
         update = tile.store(tile.load().apply(self.fold_op, term))
         start, update, stop = resolve([tile.store(first), update, total.store(last)], {})
+        target = writer.context.target
+        results = fetch_results(cut, row_index, target) if schedule.prefetch_results else []
+        operands = fetch_operands(cut, schedule, term_index, target)
         return [
-            *repeat([i], self._fetch_results(row_index)),
+            *repeat([i], results),
             *repeat([i, j, lanes], [start]),
-            *repeat(terms, [*self._fetch_panel(term_index), *repeat([i, j, lanes], [update])]),
+            *repeat(terms, [*operands, *repeat([i, j, lanes], [update])]),
             *repeat([i, j, lanes], [stop]),
         ]
 
@@ -132,36 +133,6 @@ class _Task:
             return loops, index
         unrolled = self.writer.axis(extent(loops[-1]), AxisKind.UNROLL)
         return [*loops[:-1], unrolled], index | {loops[-1]: unrolled}
-
-    def _worth_fetching(self, views: list[UOp]) -> list[UOp]:
-        target, column = self.writer.context.target, self.cut.column
-        large = (view for view in views if is_worth_prefetching(view.memory, target))
-        return [view for view in large if strides(view).get(column) == 1]
-
-    def _fetch_results(self, row_index: dict[UOp, UOp]) -> Body:
-        """While a tile is summed, fetch the memory that the last step will need for its rows."""
-        cut = self.cut
-        if not self.schedule.prefetch_results:
-            return []
-        hints = [UOp(Op.PREFETCH, (v,)) for v in self._worth_fetching(cut.nest.finishing_views)]
-        line = max(self.writer.context.target.line_bytes // self.dtype.itemsize, 1)
-        body: Body = []
-        for start in range(0, cut.span, line):
-            column = (cut.panel * cut.span + start).apply(Op.MIN, extent(cut.column) - 1)
-            body += resolve(hints, row_index | {cut.column: tidy_node(column)})
-        return body
-
-    def _fetch_panel(self, term_index: dict[UOp, UOp]) -> Body:
-        """At each term, fetch the panel's row for the same term of the next slice."""
-        cut = self.cut
-        if not self.schedule.prefetch_panel or len(cut.slices.inner) > 1:
-            return []
-        (term,), hints = cut.slices.inner, []
-        for view in self._worth_fetching(views_in(*cut.panel_operands)):
-            block, offset = view.src
-            ahead = offset + max(strides(view).get(term, 0), 0) * extent(term)
-            hints.append(UOp(Op.PREFETCH, (block.at(ahead.apply(Op.MIN, block.size - 1)),)))
-        return resolve(hints, term_index | {cut.column: cut.panel * cut.span})
 
     def _finish(self) -> Body:
         """The nest's own effects, on the block's totals."""
