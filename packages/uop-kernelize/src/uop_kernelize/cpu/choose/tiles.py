@@ -210,7 +210,7 @@ def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
     """A sum in one slice fetches its results' memory, and one in several fetches its next panel."""
     assert tiles.height and tiles.depth
     sliced = tiles.depth < model.terms
-    if model.terms * model.itemsize <= SHORT_RUN and not sliced:
+    if model.terms * model.itemsize <= SHORT_RUN and not sliced and len(model.fold_order) == 1:
         rows = model.columns <= FEW_USES // 2 and _runs_are_cold(model.row_side, model)
         panel = model.rows <= FEW_USES and _runs_are_cold(model.panel_side, model)
         tiles = replace(tiles, prefetch_rows=rows, prefetch_panel=panel and not tiles.strips)

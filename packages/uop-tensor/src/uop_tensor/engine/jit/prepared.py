@@ -11,9 +11,9 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
@@ -23,15 +23,15 @@ from uop_tensor.engine.cache import spelling
 from uop_tensor.engine.memory import Block
 from uop_tensor.engine.record import interned
 from uop_tensor.engine.run import array_of, find_step
-from uop_tensor.engine.value import Recipe, Value, Walk, params_for
+from uop_tensor.engine.value import Recipe, Value, Walk
 
 if TYPE_CHECKING:
     from uop_ir import Settings
 
 # What is prepared is kept beside the weights, so one step may have no more than this.
 MOST_BYTES = 64 << 20
-# A smaller matrix stays in the cache, where its order hardly matters.
-LARGE_MATRIX = 1 << 16
+# A matrix of fewer bytes stays in the cache, where its order hardly matters.
+LARGE_MATRIX = 256 << 10
 # One row streams through a matrix in either order. With more than these, packing it costs little.
 FEW_ROWS = range(2, 65)
 
@@ -86,8 +86,8 @@ def prepare(
         return walk, None
     recipes: dict[Value, Value] = {}
     stand_ins: dict[Value, Value] = {}
-    room = MOST_BYTES
-    for value in (*_computed_from(weights, walk), *_worth_turning(weights, walk)):
+    room, order = MOST_BYTES, walk.in_order()
+    for value in (*_computed_from(weights, walk, order), *_worth_turning(weights, walk)):
         if _bytes(value) <= room:
             room -= _bytes(value)
             recipe = _turned(value) if value in weights else value
@@ -95,21 +95,21 @@ def prepare(
             stand_ins[value] = _turned(placeholder) if value in weights else placeholder
     if not recipes:
         return walk, None
-    for value in walk.in_order():
+    for value in order:
         src = walk.edges.get(value, ())
         if value not in stand_ins and any(x in stand_ins for x in src):
             stand_ins[value] = Value(value.type, value.op, tuple(stand_ins.get(x, x) for x in src))
     return Walk([stand_ins.get(x, x) for x in walk.roots]), Prepared(recipes, weights, settings)
 
 
-def _computed_from(weights: Mapping[Value, int], walk: Walk) -> list[Value]:
+def _computed_from(weights: Mapping[Value, int], walk: Walk, order: list[Value]) -> list[Value]:
     """The last values that take arithmetic, need only weights, and are no larger than a weight."""
     largest = dict.fromkeys(walk.numbers, 0) | {x: _bytes(x) for x in weights}
     computed: set[Value] = set()
     found: dict[Value, None] = {}
-    for value in walk.in_order():
+    for value in order:
         src = walk.edges.get(value, ())
-        if src and all(x in largest for x in src) and (ops := _ops_of(value)):
+        if src and all(x in largest for x in src) and (ops := _ops_of(value.op)):
             size, is_wide = max(largest[x] for x in src), value.type[0] in (dtypes.f32, dtypes.f64)
             if ops <= _VIEWS | _ARITHMETIC and is_wide and _bytes(value) <= size:
                 largest[value] = size
@@ -120,31 +120,34 @@ def _computed_from(weights: Mapping[Value, int], walk: Walk) -> list[Value]:
     return list(found)
 
 
-def _ops_of(value: Value) -> set[Op]:
-    """The ops in a value's recipe, if that has one output."""
-    recipe = value.op
-    single = isinstance(recipe, Recipe) and len(recipe.outputs) == 1
-    return {u.op for u in toposort(recipe.outputs)} if single else set()  # type: ignore[union-attr]
+@lru_cache(maxsize=4096)
+def _ops_of(recipe: Recipe | int | None) -> frozenset[Op]:
+    """The ops in a recipe, if it has one output."""
+    nodes = toposort(recipe.outputs) if isinstance(recipe, Recipe) and not recipe.types[1:] else ()
+    return frozenset(node.op for node in nodes)
 
 
-def _worth_turning(weights: Mapping[Value, int], walk: Walk) -> Iterator[Value]:
-    """The large matrices whose one use is in a product of a few rows with their columns."""
-    matrices = [x for x in walk.inputs if x in weights and len(x.type[1]) == 2]
-    matrices = [x for x in matrices if x.type[0] is dtypes.f32 and _bytes(x) >= 4 * LARGE_MATRIX]
-    if not matrices:
-        return
-    params = params_for(walk.inputs)
-    nodes = toposort(walk.lower(params))
-    users = Counter(x for node in nodes for x in node.src)
-    wanted = set()
-    for node in nodes:
+def _worth_turning(weights: Mapping[Value, int], walk: Walk) -> list[Value]:
+    """The large matrices that are used only in products of a few rows with their columns."""
+    matrices = (x for x in walk.inputs if x in weights and len(x.type[1]) == 2)
+    found = {x: None for x in matrices if x.type[0] is dtypes.f32 and _bytes(x) >= LARGE_MATRIX}
+    for value, src in walk.edges.items() if found else ():
+        for k, x in enumerate(src):
+            if x in found and not (isinstance(value.op, Recipe) and _sums_columns(value.op, k)):
+                del found[x]
+    return [x for x in found if x not in walk.roots]
+
+
+@lru_cache(maxsize=4096)
+def _sums_columns(recipe: Recipe, k: int) -> bool:
+    """Whether the recipe multiplies a few rows by the columns of its operand number k."""
+    for node in toposort(recipe.outputs):
         if node.op is Op.REDUCE and node.arg.pop == 1:
             product, axis = _behind_views(node.src[0], 0)
             for factor in product.src if product.op is Op.MUL else ():
-                matrix, summed = _behind_views(factor, axis)
-                if summed == 0 and factor.size // max(matrix.size, 1) in FEW_ROWS:
-                    wanted.add(matrix)
-    yield from (x for x in matrices if params[x] in wanted and users[params[x]] == 1)
+                if _behind_views(factor, axis) == (recipe.params[k], 0):
+                    return factor.size // recipe.params[k].size in FEW_ROWS
+    return False
 
 
 def _behind_views(x: UOp, axis: int) -> tuple[UOp, int]:
