@@ -34,6 +34,10 @@ STEP_FLOPS = {  # of the products, forward and backward; causal attention counts
     "cnn_step": 2 * 64 * (2 * 784 * 9 * 32 + 3 * 196 * 288 * 64 + 3 * 3136 * 10),
     "gpt_step": 6 * 2048 * (4 * (12 * 128 * 128 + 128 * 128) + 128 * 65),
 }
+# The ratios that we hold ourselves to. Each of the other shapes is held to PyTorch alone.
+BARS = {"cnn_step": 3.0, "gpt_step": 1.8, "matmul_1024": 0.95, "matmul_small": 1.0, "conv": 2.2}
+BARS |= {"attention": 1.8, "softmax": 1.3, "layernorm": 1.1, "gelu_chain": 1.0}
+SHAPES_BAR = 0.9
 Figures = dict[str, float]
 
 
@@ -131,6 +135,13 @@ class Runner:
         ratios = self.ratios(workload, ours, rivals, key)
         return f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})"
 
+    def verdict(self, workload: str) -> str:
+        is_shape = workload in OTHER_SHAPES
+        if (bar := SHAPES_BAR if is_shape else BARS.get(workload)) is None:
+            return ""
+        ratios = self.ratios(workload, "uop", ["torch"] if is_shape else [*RIVALS], "ms")
+        return f"{bar}, {'met' if statistics.median(ratios) >= bar else 'missed'}"
+
 
 def machine_peaks(folder: Path) -> tuple[float, float]:
     """GFLOP/s and GB/s."""
@@ -173,6 +184,7 @@ def report(runner: Runner, workloads: list[str], peaks: tuple[float, float]) -> 
             row = [
                 name + " without jit" * (ours != "uop"),
                 ratio(name, ours, [*RIVALS, "transformers"]),
+                runner.verdict(name),
             ]
             row += [median(name, peer) for peer in (ours, *RIVALS)]
             if name in OTHER_SHAPES:
@@ -196,9 +208,10 @@ def report(runner: Runner, workloads: list[str], peaks: tuple[float, float]) -> 
     compare("the mnist process, warm cache, ms", "mnist", "uop_warm", "torch")
     compare("peak memory of `uop train --data mnist`, MB", "mnist", "uop_train", "torch", "peak_mb")
     compare("peak memory of gpt_step, MB", "gpt_step", "uop", "torch", "peak_mb")
-    print_table(["workload", "ratio", "uop, ms", *RIVALS, *BYSTANDERS, "share of peak"], main)
+    times = ["uop, ms", *RIVALS]
+    print_table(["workload", "ratio", "bar", *times, *BYSTANDERS, "share of peak"], main)
     print_table(["measure", "ratio", "uop", "peer"], others)
-    print_table(["workload", "ratio", "uop, ms", *RIVALS, "shapes"], shapes)
+    print_table(["workload", "ratio", "bar, to PyTorch", *times, "shapes"], shapes)
 
 
 def main() -> None:
