@@ -63,8 +63,6 @@ def test_parameters_and_moments_stay_where_they_are(compiler):
     "optimizer", [nn.AdamW, lambda params: nn.SGD(params, 0.1, 0.9)], ids=["adam", "sgd"]
 )
 def test_training_in_place_gives_what_training_into_fresh_memory_does(optimizer):
-    """No tile divides these sizes, so a fold that overlapped would update an element twice."""
-
     def trained():
         _, opt, step = trainer(jit, optimizer)
         return [step() for _ in range(3)], state_of(opt)
@@ -73,6 +71,20 @@ def test_training_in_place_gives_what_training_into_fresh_memory_does(optimizer)
     with uop_ir.options(runtime=lambda *given: ours(*given)):  # which is never lent memory
         expected = trained()
     assert trained() == expected
+
+
+@pytest.mark.parametrize(("rows", "n"), [(3, 11), (700, 65)])
+def test_a_fold_whose_tiles_overlap_updates_each_element_once(rows, n):
+    x = Tensor(np.arange(rows * n).reshape(rows, n) % 7).float().realize()
+    totals = [Tensor.zeros(n), Tensor.zeros(rows), Tensor.zeros(n, n)]
+
+    def folds(x):
+        return x.sum(0), x.sum(1), x.T @ x
+
+    step = jit(lambda: [t.assign(t - y) for t, y in zip(totals, folds(x), strict=True)] and None)
+    step(), step()
+    for total, expected in zip(totals, folds(x.numpy()), strict=True):
+        assert np.array_equal(total.numpy(), -2 * expected)
 
 
 HOLDERS = {

@@ -13,7 +13,7 @@ from uop_kernelize.cpu.body import Job, Scheduled, write_body
 from uop_kernelize.cpu.describe import name_of, note_on
 from uop_kernelize.cpu.layout import Layout, wanted_layouts
 from uop_kernelize.cpu.machine import MIN_PARALLEL_CYCLES, VECTOR_SPEEDUP, is_tuned
-from uop_kernelize.cpu.overlap import on_copies, stores_into, updated_by_folds
+from uop_kernelize.cpu.overlap import finishing_apart, stores_into, updated_by_folds
 from uop_kernelize.fusion.rows import Group
 from uop_kernelize.nests.blocks import Blocks
 
@@ -53,7 +53,7 @@ def make_kernels(
             if twice := [
                 b for b in updated_by_folds(group) if stores_into(names[b], body) > b.size
             ]:
-                todo += on_copies(group, twice, blocks)[::-1]
+                todo.append(finishing_apart(group, twice, blocks))
                 continue
             unscheduled = partial(_unscheduled, job, name, params)
             note = replace(note, schedules=schedules, unscheduled=unscheduled)

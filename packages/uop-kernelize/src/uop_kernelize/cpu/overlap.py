@@ -1,7 +1,8 @@
 """A fold that updates memory in place must finish each element exactly once.
 
 Where a tile or a vector does not divide an axis, a schedule lets the last one overlap. That stores
-some elements twice, and `p[i] = p[i] - total` would subtract twice. Such a fold reads a copy.
+some elements twice, and `p[i] = p[i] - total` would subtract twice. Such a fold stores
+its totals, and a nest of its own then makes the update.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from dataclasses import replace
 from uop_ir import Op, UOp
 from uop_kernelize.fusion.rows import Group
 from uop_kernelize.nests.blocks import Blocks, Step
-from uop_kernelize.nests.nest import Nest, copying, extent
+from uop_kernelize.nests.nest import Nest, extent, flatten, volume
 
 
 def updated_by_folds(group: Group) -> list[UOp]:
@@ -31,16 +32,16 @@ def stores_into(block: UOp, body: Iterable[UOp]) -> int:
     )
 
 
-def on_copies(group: Group, overwritten: list[UOp], blocks: Blocks) -> list[Group]:
-    """Groups that copy the `overwritten` blocks, and then `group`, whose folds read the copies."""
-    copies = {block: blocks.add(block.dtype, block.size) for block in overwritten}
+def finishing_apart(group: Group, overwritten: list[UOp], blocks: Blocks) -> Group:
+    """The group, with the folds that write the `overwritten` blocks cut from their last steps."""
 
-    def reading_copies(step: Step) -> Step:
+    def parts(step: Step) -> list[Step]:
         nest = step.work
-        assert isinstance(nest, Nest)
-        views = (view for view in nest.writes if view.memory in copies)
-        loads = {view.load(): copies[view.memory].at(view.src[1]).load() for view in views}
-        return replace(step, work=nest.renamed(loads))
+        if not isinstance(nest, Nest) or nest.term is None or not {*overwritten} & {*step.writes}:
+            return [step]
+        cell = blocks.add(nest.total.dtype, volume(nest.axes)).at(flatten(nest.axes).node())
+        fold = replace(nest, effects=(cell.store(nest.total),))
+        finish = replace(nest, term=None, fold_axes=()).renamed({nest.total: cell.load()})
+        return [replace(step, work=fold), replace(step, work=finish)]
 
-    saving = [Group((Step(copying(*pair), ()),)) for pair in copies.items()]
-    return [*saving, replace(group, steps=tuple(map(reading_copies, group.steps)))]
+    return replace(group, steps=tuple(part for step in group.steps for part in parts(step)))

@@ -23,10 +23,10 @@ MANY_REPEATS = 3
 
 def group(steps: list[Step], blocks: Blocks, context: Context, budget: Budget) -> list[Group]:
     if context.opt == 0:
-        return write_in_place(_each_alone(steps), blocks, budget)
+        return write_in_place(_each_alone(steps), blocks)
     steps = merge_siblings(steps, blocks, budget)
     groups = group_with_copies(steps, blocks, budget) if budget.tiles else _each_alone(steps)
-    groups = _free_memory_early(write_in_place(groups, blocks, budget), blocks)
+    groups = _free_memory_early(write_in_place(groups, blocks), blocks)
     batches = _batch_small(groups, budget, apart=set())
     if context.portable:
         shared = {step for batch in _repeated(batches) for step in batch.steps}

@@ -19,7 +19,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from uop_ir import Kernel, Op, UOp, substitute
-from uop_kernelize.fusion.budget import Budget
 from uop_kernelize.fusion.dag import Vertex, dependencies
 from uop_kernelize.fusion.rows import Group
 from uop_kernelize.nests.blocks import Blocks, Step
@@ -28,11 +27,11 @@ from uop_kernelize.nests.nest import Nest, copied_by, views_in
 Heirs = dict[UOp, UOp]  # each heir, and the older block
 
 
-def write_in_place(groups: list[Group], blocks: Blocks, budget: Budget) -> list[Group]:
+def write_in_place(groups: list[Group], blocks: Blocks) -> list[Group]:
     """The groups, in an order that lets heirs move in, and then the copies to the caller."""
     if not (blocks.updated or blocks.deliveries):
         return groups
-    groups, heirs = _ordered(groups, _wanted(blocks), budget)
+    groups, heirs = _ordered(groups, _wanted(blocks))
     homes = _homes(heirs, blocks)
     for moved in (blocks.single, blocks.free):
         moved.difference_update(homes, homes.values())
@@ -54,7 +53,7 @@ def _wanted(blocks: Blocks) -> Heirs:
     return wanted
 
 
-def _ordered(groups: list[Group], wanted: Heirs, budget: Budget) -> tuple[list[Group], Heirs]:
+def _ordered(groups: list[Group], wanted: Heirs) -> tuple[list[Group], Heirs]:
     """Hold an heir's first group back for the older block's other users, while anything can run."""
     vertices = dependencies(groups)
     users: dict[UOp, set[Vertex[Group]]] = defaultdict(set)  # those that are still to run
@@ -63,7 +62,7 @@ def _ordered(groups: list[Group], wanted: Heirs, budget: Budget) -> tuple[list[G
         for new in vertex.item.writes:
             if new in wanted and new not in users:
                 claim = claims[vertex] | {new: wanted[new]}
-                if _can_move_in(vertex.item, claim, budget):
+                if _can_move_in(vertex.item, claim):
                     claims[vertex] = claim
         for block in (*vertex.item.reads, *vertex.item.writes):
             users[block].add(vertex)
@@ -97,7 +96,7 @@ def _ordered(groups: list[Group], wanted: Heirs, budget: Budget) -> tuple[list[G
     return order, heirs
 
 
-def _can_move_in(group: Group, heirs: Heirs, budget: Budget) -> bool:
+def _can_move_in(group: Group, heirs: Heirs) -> bool:
     for new, old in heirs.items():
         step = next(step for step in group.steps if new in step.writes)
         nest = step.work
@@ -106,10 +105,6 @@ def _can_move_in(group: Group, heirs: Heirs, budget: Budget) -> bool:
         written = next(view.src[1] for view in nest.writes if view.memory is new)
         reads = [view for view in nest.reads if view.memory is old]
         if any(view in nest.term_reads or view.src[1] is not written for view in reads):
-            return False
-        # A fold needs a kernel of its own for this (see `cpu/overlap.py`), and a small one is
-        # better off sharing a kernel and making the copy.
-        if reads and nest.term is not None and nest.cycles < budget.small_cycles:
             return False
         if _loads_first(nest.renamed(heirs).effects) is None:
             return False

@@ -115,6 +115,7 @@ class Replay:
         self.types = [x.type for x in self.outputs.values]
         self.escaped = [(x, self.outputs.values[x._value]) for x in escaped]
         self.writes = bool(self.outputs.assigned or self.outputs.grads or escaped)
+        self.lendable: list[tuple[int, int]] = []  # an outsider, and the output to replace it
         places = self._note_inputs(trace, self._compile(trace, arguments, settings))
         self._note_histories(trace, returned, places)
         remembered = {place for history in self.histories for place in history.places}
@@ -155,7 +156,6 @@ class Replay:
         self.walk = Walk([*roots, *(x for made in trace.exchanges for x in made.sent)])
         self.step: Step | Segments | None = None
         self.prepared: Prepared | None = None
-        self.lendable: list[tuple[int, int]] = []  # an outsider, and the output to replace it
         operands: list[Value] = []
         if trace.exchanges:
             self.step = Segments(self.walk, roots, trace.exchanges, settings)
