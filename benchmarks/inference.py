@@ -75,6 +75,7 @@ WORKLOADS: dict[str, Callable[[], tuple[str, list[Feed]]]] = {
 def load(peer: str, path: str) -> Callable[[Feed], Any]:
     if peer == "uop":
         import onnx
+
         from uop_onnx import backend
 
         return backend.prepare(onnx.load(path)).run

@@ -1,7 +1,7 @@
 """How long a user waits, beside the peers: prints each ratio and its bar as a Markdown table.
 
-    python benchmarks/waiting.py                  # every row, in about four minutes
-    python benchmarks/waiting.py gpt line -r 5    # some of mlp, call, line, gpt and unet
+    python benchmarks/waiting.py                  # every row, in about two minutes
+    python benchmarks/waiting.py gpt line -r 5    # some of mlp, call, line and gpt
 
 A ratio is the peer's time divided by ours, within one round. Every round starts on an empty cache,
 and the peers take turns. Results must agree between peers, and have the same bits from an empty
@@ -40,10 +40,6 @@ ROWS = {
         Row("the first gpt_step, empty cache", "gpt_step", "uop", ("jax",), 1.6, "first_ms"),
         Row("the same, second process", "gpt_step", "uop_warm", ("jax",), 6.0, "first_ms"),
     ],
-    "unet": [
-        Row("the U-Net process, empty cache", "unet", "uop", ("torch",), 1.0),
-        Row("the same, second process", "unet", "uop_warm", ("torch",), 3.0),
-    ],
 }
 
 
@@ -52,8 +48,7 @@ def measure(runner: Runner, workload: str, label: str) -> np.ndarray:
     peer = label.removesuffix("_warm")
     if workload.endswith("_step"):
         return runner.measure(peer, workload, label)
-    command = ("unet.py", peer) if workload == "unet" else ("fixed_costs.py", peer, workload)
-    output, process = runner.execute(HERE / command[0], *command[1:])
+    output, process = runner.execute(HERE / "fixed_costs.py", peer, workload)
     figures = {"ms": process["wall_ms"]} | json.loads(output.splitlines()[-1])
     runner.results[workload, label].append(figures)
     return np.array(figures.get("losses", []))

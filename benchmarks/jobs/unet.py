@@ -1,18 +1,15 @@
-"""A whole job as a user writes it: `unet.py uop|torch` trains a small U-Net for ten steps.
+"""Training a small U-Net on 4 images of 64 x 64.
 
-It has 16, 32 and 64 channels, group norm, a transposed convolution and a bilinear upsampling, and
-takes 4 images of 64 x 64. Time the process from outside. It prints its losses as JSON.
+It has 16, 32 and 64 channels, group norm, a transposed convolution and a bilinear upsampling.
 """
 
-import argparse
-import json
 import math
+from collections.abc import Callable
 
-import measure  # noqa: F401  (it gives every peer the same two cores)
-import numpy as np
-from workloads import Fn, T
+from common import Step, T, np, options, run, trained
 
-STEPS, RATE, MOMENTUM, GROUPS = 10, 0.05, 0.9, 4
+Fn = Callable[..., T]
+RATE, MOMENTUM, GROUPS = 0.05, 0.9, 4
 BLOCKS = {"d1": (3, 16), "d2": (16, 32), "mid": (32, 64), "u2": (64, 32), "u1": (48, 16)}
 
 
@@ -47,7 +44,7 @@ def unet(o: T, norm: Fn, double: Fn, cat: Fn, w: dict[str, T], x: T) -> T:
     return o.conv2d(block("u1", cat([double(d), a], 1)), w["head"])
 
 
-def uop_step(images: np.ndarray, labels: np.ndarray) -> Fn:
+def uop_step(images: np.ndarray, labels: np.ndarray) -> Step:
     from uop_tensor import Tensor, jit, nn
 
     def norm(x: T, groups: int, gain: T, bias: T) -> T:
@@ -70,15 +67,12 @@ def uop_step(images: np.ndarray, labels: np.ndarray) -> Fn:
     @jit
     def step(x: T, y: T) -> T:
         loss = unet(Tensor, norm, double, Tensor.cat, w, x).movedim(1, -1).cross_entropy(y)
-        opt.zero_grad()
-        loss.backward()
-        opt.step(loss)
-        return loss
+        return trained(opt, loss)
 
     return lambda: step(Tensor(images), Tensor(labels)).item()
 
 
-def torch_step(images: np.ndarray, labels: np.ndarray) -> Fn:
+def torch_step(images: np.ndarray, labels: np.ndarray) -> Step:
     import torch
 
     f = torch.nn.functional
@@ -91,19 +85,14 @@ def torch_step(images: np.ndarray, labels: np.ndarray) -> Fn:
     def step() -> float:
         logits = unet(f, f.group_norm, double, torch.cat, w, torch.from_numpy(images))
         loss = f.cross_entropy(logits, torch.from_numpy(labels))
-        opt.zero_grad()
-        loss.backward()
-        opt.step()
-        return loss.item()
+        return trained(opt, loss).item()
 
     return step
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=["uop", "torch"])
-    make_step = uop_step if parser.parse_args().peer == "uop" else torch_step
+    args = options(__doc__, calls=10)
+    make_step = uop_step if args.peer == "uop" else torch_step
     rng = np.random.default_rng(1)
     images = rng.standard_normal((4, 3, 64, 64)).astype(np.float32)
-    step = make_step(images, rng.integers(0, 4, (4, 64, 64)))
-    print(json.dumps({"losses": [step() for _ in range(STEPS)]}))
+    run(make_step(images, rng.integers(0, 4, (4, 64, 64))), args.calls)
