@@ -39,6 +39,8 @@ PROGRAMS = {
     "small product": (matmul, (128, 784), (784, 128)),
     "outer product": (matmul, (1031, 13), (13, 1033)),
     "few rows": (matmul, (16, 2048), (2048, 4096)),
+    "few rows at an odd stride": (matmul, (8, 3000), (3000, 3000)),
+    "few rows by short rows": (lambda a, b: matmul(a, swap(b)), (16, 384), (1536, 384)),
     "transposed product": (lambda a, b: matmul(swap(a), b), (1024, 512), (1024, 768)),
     "distances": (distances, (512, 512), (512, 512)),
     "convolution": (conv, (64, 16, 28, 28), (32, 16, 3, 3)),
@@ -120,10 +122,22 @@ def test_a_strip_keeps_the_totals_of_one_row_of_tiles(machine):
     assert tiles.strips and [count for _, count in loops][-3] == tiles.rows
 
 
-@pytest.mark.parametrize("program", ["outer product", "few rows", "softmax"])
+@pytest.mark.parametrize(
+    "program", ["outer product", "few rows at an odd stride", "few rows by short rows", "softmax"]
+)
 def test_large_arrays_are_prefetched_if_the_target_can(program):
     assert any(u.op is Op.PREFETCH for u in nodes_of(plan_for(program, AVX2)))
     assert all(u.op is not Op.PREFETCH for u in nodes_of(plan_for(program, AVX2, prefetch=False)))
+
+
+@pytest.mark.parametrize("depth", [None, 16])
+@pytest.mark.parametrize("field", ["prefetch_rows", "prefetch_panel"])
+def test_hints_for_short_runs_stay_inside_their_array(field, depth):
+    target = replace(AVX2, l2_bytes=1024, ops=AVX2.ops | {Op.PREFETCH})
+    tiles = Tiles("i1", 4, rows=3, height=7, width=8, depth=depth, pack_panel=True, **{field: True})
+    with options(scheduler=lambda work, context: tiles):
+        plan = check(matmul(data(11, 37), swap(data(19, 37))), context=Context("fast", 1, target))
+    assert any(u.op is Op.PREFETCH for u in nodes_of(plan))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from uop_ir import Op, Target, UOp
 from uop_kernelize.cpu.boxes import box_shape
-from uop_kernelize.cpu.choose.elementwise import TRANSPOSED, access_cost, write_cost
+from uop_kernelize.cpu.choose.elementwise import access_cost, write_cost
 from uop_kernelize.cpu.machine import MIN_PARALLEL_CYCLES, l2_room, lanes_for
 from uop_kernelize.cpu.work import Problem
 from uop_kernelize.nests.access import strides
@@ -52,7 +52,7 @@ def costs_for(target: Target) -> Costs:
 
 # ---- What the caches and the hardware prefetcher manage
 STREAMS = 32  # the prefetcher follows this many rows side by side,
-LONG_STREAM = 8  # if each is read for this many panels
+LATE_START = 256  # once it has missed this many bytes of each
 SHORT_STRIDE = 4  # cache lines; it also follows one stream with a stride up to this
 L1_WAY_BYTES = 4096  # addresses a page apart compete for one set of the L1 cache,
 L1_WAYS = 4  # and one operand may have half of a set's eight lines
@@ -114,6 +114,7 @@ class Model:
         self.batch = volume(nest.axes) // (self.rows * self.columns)
         self.itemsize = max(nest.total.dtype.itemsize, 4)
         self.lanes = lanes_for(round_up(self.columns, 4), target, self.itemsize)
+        self.transposing = math.log2(max(self.lanes, 2))  # rounds of shuffles, in a square
         self.line, self.l2 = target.line_bytes, l2_room(target)
 
         self.fold_order = work.fold_order(self.row_side)
@@ -133,6 +134,11 @@ class Model:
     def rows_are_strided(self) -> bool:
         return self.row_stride > self.line
 
+    @property
+    def panel_rows_clash(self) -> bool:
+        """Whether a panel's rows fall in one set of the cache, where fetching more evicts them."""
+        return self.panel_stride % L1_WAY_BYTES == 0
+
     def _bytes_between_terms(self, side: Side) -> int:
         steps = (abs(strides(view).get(self.fold_order[-1], 0)) for view in side.views)
         return max(steps, default=0) * self.itemsize
@@ -143,7 +149,7 @@ class Model:
         cost = access_cost(moves, self.lane, self.target, self.work.nest.fold_axes)
         along_terms = all(1 in map(move.get, self.fold_order) for move in moves)
         in_squares = along_terms and self.terms >= self.lanes
-        return min(cost, TRANSPOSED * len(moves)) if in_squares else cost
+        return self.transposing * len(moves) if in_squares and cost else cost
 
     def turns_rows(self, depth: int) -> bool:
         return self.can_turn and depth >= TURNED_DEPTH
@@ -174,7 +180,7 @@ class Model:
         )
         tile = self.terms * step + ceil_div(self.terms, depth) * self.costs.tile
         tile += self.inner_loops * self.costs.inner_loop
-        panel_vector = self._fetch_panel(depth, panels) + pack_panel * self.packing
+        panel_vector = self._fetch_panel(depth, width) + pack_panel * self.packing
         row_vector = self._fetch_rows(depth, pack_rows, turn_rows)
         cycles = tiles * panels * tile
         cycles += panels * blocking.vectors * self.terms * panel_vector
@@ -189,7 +195,8 @@ class Model:
         straddles = self.panel_stride % self.line != 0 and tiles > FEW_STRADDLING_TILES
         evicted = not _stays_cached(self.panel_stride, depth, self.line)
         reads_badly = self.panel_is_computed or straddles or evicted
-        return bool(self.shuffling) or (tiles > FEW_TILES and reads_badly)
+        few = 1 if evicted and self.panel_rows_clash else FEW_TILES
+        return bool(self.shuffling) or (tiles > few and reads_badly)
 
     def least_step(self, rows: int, vectors: int) -> float:
         """One term of one tile. It waits for its arithmetic, its loads or the term before it.
@@ -207,21 +214,20 @@ class Model:
         tiles = self.batch * self.rows / rows * self.columns / (vectors * self.lanes)
         return tiles * self.terms * (self.least_step(rows, vectors) + self.costs.step)
 
-    def _fetch_panel(self, depth: int, panels: int) -> float:
+    def _fetch_panel(self, depth: int, width: int) -> float:
+        costs = self.costs
         if self.columns * self.terms * self.itemsize <= self.l2:
-            return self.costs.cached
-        one_stream = self.panel_stride <= SHORT_STRIDE * self.line
-        return (
-            self.costs.streamed
-            if one_stream or (depth <= STREAMS and panels >= LONG_STREAM)
-            else self.costs.missed
-        )
+            return costs.cached
+        if self.panel_stride <= SHORT_STRIDE * self.line:
+            return costs.streamed
+        missed = min(LATE_START / (width * self.itemsize), 1) if depth <= STREAMS else 1
+        return costs.streamed + missed * (costs.missed - costs.streamed)
 
     def _fetch_rows(self, depth: int, pack_rows: bool, turn_rows: bool) -> float:
         cached = self.rows * self.terms * self.itemsize <= self.l2
         streamed = pack_rows or self.row_stride <= SHORT_STRIDE * self.line or depth <= STREAMS
         fetch = self.costs.streamed if cached or streamed else 2 * self.costs.missed
-        return fetch + self.costs.packed_rows * pack_rows + TRANSPOSED * turn_rows
+        return fetch + self.costs.packed_rows * pack_rows + self.transposing * turn_rows
 
 
 @lru_cache(maxsize=1024)

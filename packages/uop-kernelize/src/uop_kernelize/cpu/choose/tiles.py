@@ -20,7 +20,13 @@ from uop_kernelize.cpu.choose.tile_cost import (
     Estimate,
     Model,
 )
-from uop_kernelize.cpu.machine import NOMINAL_CORES, is_worth_prefetching, may_be_cold, tasks_for
+from uop_kernelize.cpu.machine import (
+    MAX_TASKS,
+    NOMINAL_CORES,
+    is_worth_prefetching,
+    may_be_cold,
+    tasks_for,
+)
 from uop_kernelize.cpu.schedules import Tiles
 from uop_kernelize.cpu.work import Problem
 from uop_kernelize.nests.access import strides
@@ -110,7 +116,7 @@ def _variations(option: Option, cores: int) -> Iterator[Tiles]:
     tiles, model = _as_schedule(option, cores), option.model
     if panels := _by_panels(tiles, model):
         yield panels
-    yield _with_prefetching(_in_strips(tiles, model), model)
+    yield _with_prefetching(_in_strips(tiles, option, cores), model)
     yield _with_prefetching(tiles, model)
     yield replace(tiles, pack_rows=not tiles.pack_rows, turn_rows=False)
 
@@ -185,13 +191,14 @@ def _by_panels(tiles: Tiles, model: Model) -> Tiles | None:
     return replace(whole, pack_panel=True, pack_rows=False, turn_rows=False)
 
 
-def _in_strips(tiles: Tiles, model: Model) -> Tiles:
+def _in_strips(tiles: Tiles, option: Option, cores: int) -> Tiles:
     """The same tiles, a row of them at a time, if all of a task's panels can wait in L2.
 
     The strip's rows and results then stay in L1. A task is made narrower for this if otherwise
     every panel would fetch the rows from beyond L2.
     """
     assert tiles.height and tiles.width
+    model, blocking, _ = option
     in_rows = len(model.row_sizes) == 1 and set(model.result_strides) <= {0, 1}
     tall = tiles.height >= (2 if tiles.pack_panel else MANY_TILES) * tiles.rows
     if not (in_rows and tall and tiles.depth == model.terms) or model.work.limited:
@@ -202,13 +209,16 @@ def _in_strips(tiles: Tiles, model: Model) -> Tiles:
         return replace(tiles, pack_panel=True, strips=True)
     if tiles.height * column_bytes <= 2 * model.l2:
         return tiles
-    tasks = tiles.tasks * ceil_div(tiles.width, widest) if tiles.tasks > 1 else 1
-    return replace(tiles, width=widest, pack_panel=True, strips=True, tasks=tasks)
+    narrower = (blocking._replace(width=width) for width in range(widest, widest // 2, -span))
+    estimates = {each.width: model.estimate(each) for each in narrower}
+    width = min(estimates, key=lambda width: estimates[width].time(cores))
+    tasks = min(estimates[width].blocks, MAX_TASKS) if tiles.tasks > 1 else 1
+    return replace(tiles, width=width, pack_panel=True, strips=True, tasks=tasks)
 
 
 def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
     """A sum in one slice fetches its results' memory, and one in several fetches its next panel."""
-    assert tiles.height and tiles.depth
+    assert tiles.height and tiles.width and tiles.depth
     sliced = tiles.depth < model.terms
     if model.terms * model.itemsize <= SHORT_RUN and not sliced and len(model.fold_order) == 1:
         rows = model.columns <= FEW_USES // 2 and _runs_are_cold(model.row_side, model)
@@ -222,7 +232,9 @@ def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
     if not sliced:
         return replace(tiles, prefetch_results=True)
     few = model.tiles_down(tiles.height, tiles.rows) in PREFETCHED_TILES
-    return replace(tiles, prefetch_panel=few)
+    # The hardware follows long rows by itself, and hints for rows that clash would only evict them.
+    is_followed = model.panel_rows_clash and tiles.width * model.itemsize > SHORT_RUN
+    return replace(tiles, prefetch_panel=few and not is_followed)
 
 
 def _runs_are_cold(side: Side, model: Model) -> bool:
