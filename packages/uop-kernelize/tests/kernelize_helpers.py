@@ -106,7 +106,7 @@ def plan_of(*outputs, context=FAST):
 def check_graph(graph, buffers, context):
     """The plan must leave the buffers as the graph does: to the bit, in exact numerics."""
     plan = kernelize(graph, context)
-    verify_plan(plan)
+    verify_plan(plan, ops=context.target.ops)
     wanted, found = [b.copy() for b in buffers], [b.copy() for b in buffers]
     interpret(graph, wanted, context)
     assert interpret_plan(plan, found, context) == -1
