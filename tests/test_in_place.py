@@ -73,7 +73,7 @@ def test_training_in_place_gives_what_training_into_fresh_memory_does(optimizer)
     assert trained() == expected
 
 
-@pytest.mark.parametrize(("rows", "n"), [(3, 11), (700, 65)])
+@pytest.mark.parametrize(("rows", "n"), [(37, 131), (2048, 65)])
 def test_a_fold_whose_tiles_overlap_updates_each_element_once(rows, n):
     x = Tensor(np.arange(rows * n).reshape(rows, n) % 7).float().realize()
     totals = [Tensor.zeros(n), Tensor.zeros(rows), Tensor.zeros(n, n)]
@@ -81,8 +81,8 @@ def test_a_fold_whose_tiles_overlap_updates_each_element_once(rows, n):
     def folds(x):
         return x.sum(0), x.sum(1), x.T @ x
 
-    step = jit(lambda: [t.assign(t - y) for t, y in zip(totals, folds(x), strict=True)] and None)
-    step(), step()
+    step = jit(lambda x: [t.assign(t - y) for t, y in zip(totals, folds(x), strict=True)] and None)
+    step(x), step(x)
     for total, expected in zip(totals, folds(x.numpy()), strict=True):
         assert np.array_equal(total.numpy(), -2 * expected)
 
