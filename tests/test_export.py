@@ -320,3 +320,27 @@ def test_the_manuals_example_builds(tmp_path, monkeypatch):
     printed = subprocess.check_output(build(tmp_path / "out"), cwd=tmp_path / "out", text=True)
     first, *_, last = (float(line.split()[-1]) for line in printed.splitlines())
     assert last < first / 10
+
+
+def test_the_demo_checks_itself_against_the_expected_results(tmp_path):
+    def f(x):
+        return x.exp(), x.argmax(), (x / 0).cast(dtypes.bf16)
+
+    def run(*flags):
+        return subprocess.run([*command, *flags], cwd=tmp_path, capture_output=True, text=True)
+
+    x = Tensor([0.0, 1, 2])
+    export(f, x, path=tmp_path, expected=f(x))
+    command = build(tmp_path, "cc", "-std=c11", "-pedantic")
+    assert run().stdout.endswith("ok: the results match model.outputs\n")
+    powers, place, halves = f(x)
+    for results, words in (
+        ((powers * Tensor([1, 1.01, 1]), place, halves), "out_0[1] is 2.71828, but other has 2.74"),
+        ((powers, place - 1, halves), "out_1[0] is 2"),
+        ((powers, place, halves.flip(0)), "out_2[0] is"),
+        ((powers,), "cannot read"),
+    ):
+        (tmp_path / "other").write_bytes(raw(*results))
+        assert (failed := run("-c", "other")).returncode == 1 and words in failed.stderr
+    with pytest.raises(ExportError, match="expected"):
+        export(f, x, path=tmp_path, expected=powers)

@@ -21,8 +21,9 @@ class Port:
     """What one of a graph's buffers is to the caller of the exported program.
 
     An "input" is an argument, with an example in `data`. A "weight" stays from call to call, and
-    starts as `data`. An "output" is a result. A "hidden" buffer is written and not returned; once
-    every check has passed, it is copied over the port that it `replaces`, if any.
+    starts as `data`. An "output" is a result, and may have the example's in `data`. A "hidden"
+    buffer is written and not returned; once every check has passed, it is copied over the port that
+    it `replaces`, if any.
     """
 
     role: Literal["input", "weight", "output", "hidden"]

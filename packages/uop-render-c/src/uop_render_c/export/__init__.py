@@ -48,6 +48,8 @@ def export(
         f"{name}.weights": weights,
         f"{name}.inputs": b"".join(map(raw, interface.inputs)),
     }
+    if interface.has_expected:
+        files[f"{name}.outputs"] = b"".join(map(raw, interface.outputs))
     if not _is_someone_elses(folder / "main.c"):
         files["main.c"] = demo(interface)
     return _write(folder, files)

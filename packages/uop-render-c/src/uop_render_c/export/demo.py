@@ -23,5 +23,6 @@ def demo(interface: Interface) -> str:
         inputs=rows(interface.inputs),
         outputs=rows(interface.outputs),
         arguments="".join(f"{names[p]}, " for p in ports),
+        expected=f'"{interface.name}.outputs"' if interface.has_expected else "NULL",
         built_in=f"{interface.name}_embedded()" if interface.embed else "NULL",
     )

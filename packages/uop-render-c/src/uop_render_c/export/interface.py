@@ -59,6 +59,7 @@ class Interface:
         )
         # The widest come first, so that no compiler puts padding between them.
         self.weights = sorted(weights, key=lambda port: -port.dtype.itemsize)
+        self.has_expected = any(port.data is not None for port in self.outputs)
         self.changed = {port.replaces for port in ports if port.replaces}
         self.names: dict[Port, str] = {}
         taken = {"tag", "padding", *_RESERVED.split()}

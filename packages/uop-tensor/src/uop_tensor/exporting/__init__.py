@@ -26,14 +26,17 @@ def export(
     target: str = "c11",
     threads: int = 1,
     embed: bool = False,
+    expected: Any = None,
 ) -> list[Path]:
     """Write `function` into the folder `path`, as C for inputs shaped like the examples.
 
     It may be a model, or a whole training step. Nothing is run, and no tensor changes. `target` is
     "c11", "sse2", "neon", "avx2", "avx512" or "native". With `embed`, the weights are also compiled
     in. Returns the files: `name.h`, `name.c`, `name.weights`, `name.inputs` and the demo `main.c`.
+    `expected` is the function's result for the examples. It is saved, and the demo checks itself
+    against it.
     """
-    from uop_tensor.exporting.program import program_of  # it needs `nn`, which few imports do
+    from uop_tensor.exporting.program import expecting, program_of  # these need `nn`, seldom loaded
 
     if not callable(function):
         raise TypeError(f"export: expected a function or a model, not {type(function).__name__}")
@@ -43,4 +46,5 @@ def export(
     settings = {"name": name, "target": target, "threads": operator.index(threads), "embed": embed}
     with uop_ir.options(numerics=numerics):
         graph, ports = program_of(function, example_inputs)
+        ports = ports if expected is None else expecting(ports, expected)
         return list(write(graph, ports, Path(path), **settings))

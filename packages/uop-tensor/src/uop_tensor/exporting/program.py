@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,20 @@ def program_of(function: Callable[..., Any], examples: Sequence[Any]) -> Program
                 "which is Python state that C cannot follow. Keep it in a Tensor, and assign() it"
             )
     return program
+
+
+def expecting(ports: list[Port], result: Any) -> list[Port]:
+    """The ports, with the arrays or tensors of `result` as the outputs' data."""
+    arrays = [np.asarray(x) for _, x in leaves(result, "") if x is not None]
+    outputs = [port for port in ports if port.role == "output"]
+    wanted, given = (
+        [(p.dtype.numpy, p.shape) for p in outputs],
+        [(x.dtype, x.shape) for x in arrays],
+    )
+    if given != wanted:
+        raise ExportError(f"export: the function gives {wanted}, but `expected` has {given}")
+    data = dict(zip(outputs, arrays, strict=True))
+    return [replace(port, data=data[port]) if port in data else port for port in ports]
 
 
 def _are_alike(one: Program, other: Program) -> bool:
