@@ -13,10 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from uop_ir import DType
-from uop_onnx.errors import ModelError
+from uop_onnx.errors import ModelError, UnsupportedError
 from uop_onnx.table import Operator
-from uop_onnx.values import MOST_FOLDED, Array, dtype_of, tensor
-from uop_tensor import Tensor
+from uop_onnx.values import MOST_FOLDED, Array, dtype_of, tensor, widened
+from uop_tensor import JitError, Tensor
+
+_NOT_TRACEABLE = (
+    "needs the numbers of a tensor, for a shape or a branch. So this model runs only in a plain "
+    "call, and not under jit or export"
+)
 
 
 class Port(NamedTuple):
@@ -80,34 +85,45 @@ class Scope:
         values |= {name: self.values[name] for name in graph.captures}
         values |= {name: self.weights[key] for name, key in graph.weights.items()}
         values |= {port.name: x for port, x in zip(graph.inputs, inputs, strict=True)}
-        inner = replace(self, values=values)
+        inner, unrounded = replace(self, values=values), dict[str, Tensor]()
         for node in graph.nodes:
             operands = [values[name] for name in node.inputs]
             if self.eager and _must_wait(node, operands):
                 # All that is still wanted is computed now, so that none of it is computed twice.
                 Tensor.realize_all(*(x for x in values.values() if isinstance(x, Tensor)))
+                unrounded.clear()
             try:
-                values.update(zip(node.outputs, inner._apply(node, operands), strict=False))
+                results = inner._apply(node, operands, unrounded)
             except (ValueError, TypeError, LookupError, ArithmeticError) as error:
                 raise ModelError(f"{node.label}: {error}") from error
+            except UnsupportedError as error:
+                raise UnsupportedError(f"{node.label}: {error}") from None
+            except JitError as error:
+                raise JitError(f"{node.label} {_NOT_TRACEABLE}") from error
+            values.update(zip(node.outputs, results, strict=False))
             values[""] = None
             for name in node.last_uses:
                 del values[name]
         return [values[port.name] for port in graph.outputs]
 
-    def _apply(self, node: Node, operands: list[Any]) -> list[Any]:
+    def _apply(self, node: Node, operands: list[Any], unrounded: dict[str, Tensor]) -> list[Any]:
+        """A chain of arithmetic on 16-bit floats is computed in f32: `unrounded` has its values."""
         op, attributes = node.op, node.attributes
         for j, k in node.alike:
             _check_alike(operands[j], operands[k])
         if op.fold and all(type(x) is np.ndarray for x in operands):
-            results = op.fold(*operands, **attributes)
-        else:
-            for k, convert in enumerate(op.converters(len(operands))):
-                if convert and operands[k] is not None:
-                    operands[k] = convert(operands[k])
-            if "scope" in op.parameters:
-                attributes = attributes | {"scope": self}
-            results = op.function(*operands, **attributes)
+            return [_tidied(op.fold(*operands, **attributes))]
+        for k, convert in enumerate(op.converters(len(operands))):
+            if convert and operands[k] is not None:
+                operands[k] = convert(operands[k])
+        if op.widens and (dtype := operands[0].dtype).is_storage:
+            pairs = zip(node.inputs, operands, strict=True)
+            wide = [unrounded.get(k, widened(x)) if isinstance(x, Tensor) else x for k, x in pairs]
+            y = unrounded[node.outputs[0]] = op.function(*wide, **attributes)
+            return [y.cast(dtype)]
+        if "scope" in op.parameters:
+            attributes = attributes | {"scope": self}
+        results = op.function(*operands, **attributes)
         results = results if isinstance(results, tuple) else (results,)
         if any(node.outputs[len(results) :]):
             raise ValueError(f"it has {len(results)} outputs, not {len(node.outputs)}")

@@ -23,8 +23,8 @@ from uop_onnx.reader import read
 from uop_onnx.values import dtype_of, tensor
 from uop_tensor import JitError, Tensor, jit, pure
 
-# Before this opset, broadcasting was asked for by attributes, and Scan had a batch axis.
-_OLDEST_OPSET = 9
+# Before this opset, broadcasting was asked for by attributes.
+_OLDEST_OPSET = 7
 
 Weights = Mapping[str, Tensor]
 
@@ -81,7 +81,13 @@ class Model:
         return f"<Model {inputs} -> {outputs}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._call.__wrapped__.__self__.graph, self.weights)  # type: ignore[attr-defined]
+        return Model, (graph_of(self), self.weights)
+
+
+def graph_of(model: Model) -> Graph:
+    """It is held only through a method, where a search for weights does not go."""
+    caller: _Caller = inspect.unwrap(model._call).__self__
+    return caller.graph
 
 
 class _Caller:

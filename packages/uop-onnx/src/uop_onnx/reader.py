@@ -110,7 +110,7 @@ class Reader:
         nodes, literals = [], {}
         for k, given in enumerate(proto.node):
             if (node := self.node(given, k, opset, place)) and node.op.name == "Constant":
-                literals[node.outputs[0]] = _constant(node)
+                literals[given.output[0]] = np.zeros(()) if self.lacks else _constant(node)
             elif node:
                 nodes.append(node)
         outputs = [self.port(x) for x in proto.output]
@@ -281,8 +281,8 @@ def _check_defined(place: Place, names: Iterable[str], where: str) -> None:
 
 
 def _constant(node: Node) -> Array:
-    if len(node.attributes) > 1:
-        raise ModelError(f"{node.label} has more than one value")
+    if len(node.attributes) != 1:
+        raise ModelError(f"{node.label} must have one value")
     array: Array = node.op.function(**node.attributes)
     return array
 

@@ -38,6 +38,7 @@ class Operator:
 
     `fold` is the same in NumPy, for operands that are all known. An op that `reads` looks at its
     operands' numbers to find its result's shape. The inputs at `frozen` are never trained.
+    One that `widens` gives its first operand's dtype, and is passed f32 in place of 16-bit floats.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Operator:
     since: int = 1
     fold: Function | None = None
     reads: bool = False
+    widens: bool = False
     frozen: tuple[int, ...] = ()
     most_outputs: int | None = None
 

@@ -13,18 +13,10 @@ from uop_onnx.graph import Graph, Port, Scope
 from uop_onnx.ops.shapes import pieces
 from uop_onnx.table import op
 from uop_onnx.values import Array, Ints, Value, along, axis_of, number, tensor
-from uop_tensor import JitError, Tensor
+from uop_tensor import JitError, Tensor, scan
 
 # A loop of no more turns than this is written out, so that its turns may be fused or folded.
 _MOST_UNROLLED = 4
-
-
-def scan(body: Any, carry: Any, xs: Any, reverse: bool = False) -> Any:
-    ys, count = [], len(xs[0])
-    for k in reversed(range(count)) if reverse else range(count):
-        carry, y = body(carry, [x[k] for x in xs])
-        ys.append(y)
-    return carry, [Tensor.stack(y) for y in zip(*(ys[::-1] if reverse else ys), strict=True)]
 
 
 @op("If", reads=True)
@@ -188,3 +180,23 @@ def split_to_sequence(
 @op("ConcatFromSequence")
 def concat_from_sequence(xs: list[Value], *, axis: int, new_axis: int) -> Tensor:
     return (Tensor.stack if new_axis else Tensor.cat)([*map(tensor, xs)], axis)
+
+
+# ---- Likewise an optional is its value, or None.
+
+
+@op("Optional")
+def optional(x: Any = None, *, type: object = None) -> Any:
+    return x
+
+
+@op("OptionalHasElement")
+def optional_has_element(x: Any = None) -> Array:
+    return np.array(x is not None)
+
+
+@op("OptionalGetElement")
+def optional_get_element(x: Any) -> Any:
+    if x is None:
+        raise ValueError("the optional is empty")
+    return x

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -11,36 +10,24 @@ import numpy as np
 from uop_ir import DType, dtypes
 from uop_onnx.errors import UnsupportedError
 from uop_onnx.table import op
-from uop_onnx.values import Array, Ints, Value, dtype_of, number, tensor, widened
+from uop_onnx.values import Array, Ints, Value, dtype_of, number, tensor
 from uop_tensor import Tensor
 
 # Each of these is a method of `Tensor`, and NumPy's function where shape arithmetic uses it.
-_METHODS: dict[str, tuple[Callable[..., Tensor], Any]] = {
+Methods = dict[str, tuple[Callable[..., Tensor], Any]]
+_ARITHMETIC: Methods = {
     "Abs": (Tensor.abs, np.abs),
     "Add": (Tensor.add, np.add),
-    "And": (Tensor.bitwise_and, np.logical_and),
-    "BitwiseAnd": (Tensor.bitwise_and, np.bitwise_and),
-    "BitwiseNot": (Tensor.bitwise_not, None),
-    "BitwiseOr": (Tensor.bitwise_or, np.bitwise_or),
-    "BitwiseXor": (Tensor.bitwise_xor, None),
     "Ceil": (Tensor.ceil, np.ceil),
     "Cos": (Tensor.cos, None),
-    "Equal": (Tensor.eq, np.equal),
     "Erf": (Tensor.erf, None),
     "Exp": (Tensor.exp, None),
     "Expm1": (Tensor.expm1, None),
     "Floor": (Tensor.floor, np.floor),
-    "Greater": (Tensor.gt, np.greater),
-    "GreaterOrEqual": (Tensor.ge, np.greater_equal),
-    "IsNaN": (Tensor.isnan, None),
-    "Less": (Tensor.lt, np.less),
-    "LessOrEqual": (Tensor.le, np.less_equal),
     "Log": (Tensor.log, None),
     "Log1p": (Tensor.log1p, None),
     "Mul": (Tensor.mul, np.multiply),
     "Neg": (Tensor.neg, np.negative),
-    "Not": (Tensor.logical_not, np.logical_not),
-    "Or": (Tensor.bitwise_or, np.logical_or),
     "Reciprocal": (Tensor.reciprocal, np.reciprocal),
     "Relu": (Tensor.relu, None),
     "Round": (Tensor.round, np.rint),
@@ -50,15 +37,31 @@ _METHODS: dict[str, tuple[Callable[..., Tensor], Any]] = {
     "Sub": (Tensor.sub, np.subtract),
     "Tan": (Tensor.tan, None),
     "Tanh": (Tensor.tanh, None),
+}
+_LOGIC: Methods = {
+    "And": (Tensor.bitwise_and, np.logical_and),
+    "BitwiseAnd": (Tensor.bitwise_and, np.bitwise_and),
+    "BitwiseNot": (Tensor.bitwise_not, None),
+    "BitwiseOr": (Tensor.bitwise_or, np.bitwise_or),
+    "BitwiseXor": (Tensor.bitwise_xor, None),
+    "Equal": (Tensor.eq, np.equal),
+    "Greater": (Tensor.gt, np.greater),
+    "GreaterOrEqual": (Tensor.ge, np.greater_equal),
+    "IsNaN": (Tensor.isnan, None),
+    "Less": (Tensor.lt, np.less),
+    "LessOrEqual": (Tensor.le, np.less_equal),
+    "Not": (Tensor.logical_not, np.logical_not),
+    "Or": (Tensor.bitwise_or, np.logical_or),
     "Where": (Tensor.where, np.where),
     "Xor": (Tensor.bitwise_xor, np.logical_xor),
 }
-for _name, (_method, _fold) in _METHODS.items():
-    op(_name, fold=_fold)(_method)
+for _name, (_method, _fold) in (_ARITHMETIC | _LOGIC).items():
+    op(_name, fold=_fold, widens=_name in _ARITHMETIC)(_method)
 
 
 def _variadic(name: str, method: Callable[..., Tensor], fold: Any) -> None:
-    op(name, fold=lambda *xs: functools.reduce(fold, xs))(lambda *xs: functools.reduce(method, xs))
+    enter = op(name, fold=lambda *xs: functools.reduce(fold, xs), widens=True)
+    enter(lambda *xs: functools.reduce(method, xs))
 
 
 _variadic("Max", Tensor.maximum, np.maximum)
@@ -66,9 +69,9 @@ _variadic("Min", Tensor.minimum, np.minimum)
 _variadic("Sum", Tensor.add, np.add)
 
 
-@op("Mean")
+@op("Mean", widens=True)
 def mean(*xs: Tensor) -> Tensor:
-    return (functools.reduce(operator.add, map(widened, xs)) / len(xs)).cast(xs[0].dtype)
+    return functools.reduce(Tensor.add, xs) / len(xs)
 
 
 @op("Sign")
@@ -86,7 +89,7 @@ def _folded_div(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, _divisor(b))) // b if a.dtype.kind in "iu" else a / b
 
 
-@op("Div", fold=_folded_div)
+@op("Div", fold=_folded_div, widens=True)
 def div(a: Tensor, b: Tensor) -> Tensor:
     """A quotient of integers is rounded toward zero, where `//` rounds down."""
     return a / b if a.dtype.is_float else a // b + _was_rounded_away(a, b).cast(a.dtype)
@@ -107,7 +110,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
     return is_negative.where(-rest.abs(), rest.abs())
 
 
-@op("Pow")
+@op("Pow", widens=True)
 def power(x: Tensor, exponent: Value) -> Tensor:
     if isinstance(exponent, np.ndarray) and exponent.size == 1 and x.dtype.is_float:
         return (x ** float(number(exponent))).reshape(np.broadcast_shapes(x.shape, exponent.shape))
@@ -147,7 +150,7 @@ def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up
 
 
 def _real(name: str, formula: Callable[[Tensor], Tensor]) -> None:
-    op(name)(lambda x: formula(widened(x)).cast(x.dtype))
+    op(name, widens=True)(lambda x: formula(x))
 
 
 def _odd(formula: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -217,17 +220,17 @@ def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return x.elu(alpha)
 
 
-@op("Selu")
+@op("Selu", widens=True)
 def selu(x: Tensor, *, alpha: float, gamma: float) -> Tensor:
     return x.elu(alpha) * gamma
 
 
-@op("Softplus")
+@op("Softplus", widens=True)
 def softplus(x: Tensor) -> Tensor:
     return -(-x).logsigmoid()
 
 
-@op("Mish")
+@op("Mish", widens=True)
 def mish(x: Tensor) -> Tensor:
     return x * softplus(x).tanh()
 
@@ -237,12 +240,12 @@ def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
     return x.gelu(approximate=approximate)
 
 
-@op("HardSigmoid")
+@op("HardSigmoid", widens=True)
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return (x * alpha + beta).clip(0, 1)
 
 
-@op("HardSwish")
+@op("HardSwish", widens=True)
 def hard_swish(x: Tensor) -> Tensor:
     return x * hard_sigmoid(x, alpha=1 / 6)
 

@@ -167,7 +167,7 @@ def _positions(sizes: Sequence[int], rank: int) -> list[Tensor]:
     return [on_axis(Tensor.arange(n), k, rank) for k, n in enumerate(sizes)]
 
 
-@op("GridSample")
+@op("GridSample", widens=True)
 def grid_sample(
     x: Tensor,
     grid: Tensor,
@@ -183,16 +183,16 @@ def grid_sample(
         return at if padding_mode == "zeros" else at.clip(0, n - 1)
 
     taps = []
-    for n, unit in zip(x.shape[2:], widened(grid)[:, None].unbind(-1)[::-1], strict=True):
+    for n, unit in zip(x.shape[2:], grid[:, None].unbind(-1)[::-1], strict=True):
         at = (unit + 1) / 2 * (n - 1) if align_corners else ((unit + 1) * n - 1) / 2
         if mode.endswith("cubic"):  # each tap is brought inside, and not the position itself
             taps.append([(inside(k.float(), n).round().int(), w) for k, w in _taps(at, mode)])
         else:
             taps.append(_taps(inside(at, n), mode))
-    return _sample(widened(x), _positions(x.shape[:2], x.ndim), taps).cast(x.dtype)
+    return _sample(x, _positions(x.shape[:2], x.ndim), taps)
 
 
-@op("RoiAlign", since=10)
+@op("RoiAlign", since=10, widens=True)
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -209,7 +209,7 @@ def roi_align(
 ) -> Tensor:
     """The axes are (region, channel, row, column, sample down, sample across)."""
     is_centred = coordinate_transformation_mode == "half_pixel"
-    corners = widened(rois) * spatial_scale - 0.5 * is_centred
+    corners = rois * spatial_scale - 0.5 * is_centred
     taps = []
     for k, bins in enumerate((output_height, output_width)):
         start, end, n = (
@@ -225,10 +225,10 @@ def roi_align(
         share = (sample.lt(count) & at.ge(-1) & at.le(n)).where(each, 0)
         taps.append([(place, weight * share) for place, weight in _taps(at.clip(0, n - 1))])
     leading = [on_axis(batches, 0, 6), on_axis(Tensor.arange(x.shape[1]), 1, 6)]
-    return _sample(widened(x), leading, taps).sum((4, 5)).cast(x.dtype)
+    return _sample(x, leading, taps).sum((4, 5))
 
 
-@op("DeformConv")
+@op("DeformConv", widens=True)
 def deform_conv(
     x: Tensor,
     w: Tensor,
@@ -247,15 +247,15 @@ def deform_conv(
     window = window_on(x.shape[2:], kernel_shape or w.shape[2:], strides, dilations, pads)
     count, places = x.ndim - 2, offset.shape[2:]
     outer, rank, taps = (len(x), offset_group, 1, *window.kernel), 3 + 2 * count, []
-    for k, shift in enumerate(widened(offset).reshape(*outer, count, *places).unbind(3 + count)):
+    for k, shift in enumerate(offset.reshape(*outer, count, *places).unbind(3 + count)):
         tap = on_axis(Tensor.arange(window.kernel[k]), 3 + k, rank) * window.dilations[k]
         start = on_axis(Tensor.arange(places[k]), 3 + count + k, rank) * window.strides[k]
         taps.append(_taps(start + tap - window.pads[k][0] + shift))
-    grouped = widened(x).unflatten(1, (offset_group, -1))
+    grouped = x.unflatten(1, (offset_group, -1))
     samples = _sample(grouped, _positions(grouped.shape[:3], rank), taps)
     samples = samples if mask is None else samples * mask.reshape(*outer, *places)
-    kernels = widened(w).reshape(group, len(w) // group, -1)
+    kernels = w.reshape(group, len(w) // group, -1)
     y = (kernels @ samples.reshape(len(x), group, -1, math.prod(places))).reshape(
         len(x), -1, *places
     )
-    return (y if b is None else y + on_axis(b, 1, y.ndim)).cast(x.dtype)
+    return y if b is None else y + on_axis(b, 1, y.ndim)

@@ -8,10 +8,10 @@ import numpy as np
 
 from uop_ir import dtypes
 from uop_onnx.table import op
-from uop_onnx.values import Value, along, axis_of, on_axis, tensor
+from uop_onnx.values import Value, along, axis_of, on_axis, tensor, widened
 from uop_tensor import Tensor
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
 _COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]]
 _COMBINE = {"mul": Tensor.mul, "max": Tensor.maximum, "min": Tensor.minimum}
@@ -70,6 +70,16 @@ def _scattered(x: Tensor, count: int, places: Tensor, updates: Tensor, reduction
     updates = updates.reshape(len(places), width)
     if reduction == "add":
         return rows.index_add(0, places, updates).reshape(x.shape)
+    if reduction == "mean":  # of the updates and the old element
+        wide = widened(rows) if x.dtype.is_float else rows.long()
+        totals = wide.index_add(0, places, updates.cast(wide.dtype))
+        counts = (
+            wide[:, :1]
+            .ones_like()
+            .index_add(0, places, places[:, None].ones_like(dtype=wide.dtype))
+        )
+        means = totals / counts if x.dtype.is_float else totals // counts
+        return means.cast(x.dtype).reshape(x.shape)
     if reduction != "none":
         places, updates = _running(places, updates, _COMBINE[reduction])
         updates = _COMBINE[reduction](rows[places], updates)

@@ -122,15 +122,15 @@ def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> 
     return group_norm(x, scale, bias, num_groups=x.shape[1], epsilon=epsilon)
 
 
-@op("LpNormalization")
+@op("LpNormalization", widens=True)
 def lp_norm(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Tensor:
-    length = widened(x).norm(p, axis, True)
-    return (widened(x) / length.eq(0).where(1, length)).cast(x.dtype)
+    length = x.norm(p, axis, True)
+    return x / length.eq(0).where(1, length)
 
 
-@op("LRN")
+@op("LRN", widens=True)
 def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
-    squares = widened(x).square().movedim(1, -1)
+    squares = x.square().movedim(1, -1)
     squares = squares.pad([*[None] * (x.ndim - 1), ((size - 1) // 2, size // 2)])
     power = squares.avg_pool1d(size, stride=1).movedim(-1, 1)
-    return (widened(x) / (bias + alpha * power) ** beta).cast(x.dtype)
+    return x / (bias + alpha * power) ** beta

@@ -79,7 +79,7 @@ def dequantize(
 @op("DynamicQuantizeLinear")
 def dynamic_quantize(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.amin().minimum(0), x.amax().maximum(0)
-    scale = high.eq(low).where(1, high - low) / 255
+    scale = high.eq(low).where(1, (high - low) / 255)
     zero = (-low / scale).round().cast(dtypes.u8)
     return quantize(x, scale, zero).contiguous(), scale, zero
 

@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from uop_onnx.ops import elementwise
-from uop_onnx.ops.control import scan
 from uop_onnx.table import op
 from uop_onnx.values import widened
-from uop_tensor import Tensor
+from uop_tensor import Tensor, scan
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Name = Literal[

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from uop_onnx.table import op
-from uop_onnx.values import Array, Ints, axis_of, ints, on_axis, tensor, widened
+from uop_onnx.values import Array, Ints, axis_of, ints, on_axis, tensor
 from uop_tensor import Tensor
 
 Axes = tuple[int, ...]
@@ -19,7 +19,7 @@ def _reduction(name: str, rule: Rule, fold: Any = None) -> None:
         x: Tensor, axes: Ints | None = None, *, keepdims: int, noop_with_empty_axes: int = 0
     ) -> Tensor:
         chosen = _axes(x.ndim, axes, noop_with_empty_axes)
-        y = rule(widened(x), chosen) if chosen else rule(widened(x)[..., None], (-1,))[..., 0]
+        y = rule(x, chosen) if chosen else rule(x[..., None], (-1,))[..., 0]
         kept = [n for k, n in enumerate(y.shape) if keepdims or k not in chosen]
         return y.cast(x.dtype).reshape(kept)
 
@@ -30,7 +30,7 @@ def _reduction(name: str, rule: Rule, fold: Any = None) -> None:
         chosen = _axes(x.ndim, axes, attributes.get("noop_with_empty_axes", 0))
         return fold(x, chosen, keepdims=bool(attributes["keepdims"])).astype(x.dtype)
 
-    op(name, fold=folded if fold else None)(reduce)
+    op(name, fold=folded if fold else None, widens=True)(reduce)
 
 
 def _axes(rank: int, axes: Ints | None, none_is_none: int) -> Axes:
@@ -118,13 +118,12 @@ def top_k(x: Tensor, k: int, *, axis: int, largest: int = 1, sorted: int = 1) ->
     return tuple(x.topk(k, axis, bool(largest)))
 
 
-@op("Det")
+@op("Det", widens=True)
 def det(x: Tensor) -> Tensor:
     """Gaussian elimination. The row with the largest first element is the pivot, and is removed."""
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ValueError(f"{x.shape} does not end in a square")
-    a = widened(x)
-    result = Tensor.ones(x.shape[:-2], dtype=a.dtype)
+    a, result = x, Tensor.ones(x.shape[:-2], dtype=x.dtype)
     for n in range(x.shape[-1], 0, -1):
         k = a[..., :1].abs().argmax(-2, True)
         row = a.gather(-2, k.expand(*a.shape[:-2], 1, n))
@@ -134,4 +133,4 @@ def det(x: Tensor) -> Tensor:
         a = (
             rest[..., 1:] - rest[..., :1] / pivot.eq(0).where(1, pivot) * row[..., 1:]
         ).contiguous()
-    return result.cast(x.dtype)
+    return result

@@ -6,7 +6,7 @@ import numpy as np
 
 from uop_ir import DType
 from uop_onnx.table import op
-from uop_onnx.values import Array, axis_of, widened
+from uop_onnx.values import Array, axis_of
 from uop_tensor import Tensor
 
 Complex = tuple[Tensor, Tensor | None]  # the real part, and the imaginary one if there is any
@@ -45,33 +45,33 @@ def _resized(x: Tensor, n: int) -> Tensor:
     return x.pad([*[None] * (x.ndim - 1), (0, n - x.shape[-1])])
 
 
-@op("DFT")
+@op("DFT", widens=True)
 def dft(
     x: Tensor, length: int | None = None, axis: int = -2, *, inverse: int, onesided: int
 ) -> Tensor:
     """The last axis has a real part, and perhaps an imaginary one."""
     k, to_real = axis_of(axis, x.ndim), inverse and onesided
     n = length or (2 * (x.shape[k] - 1) if to_real else x.shape[k])
-    parts = widened(x).movedim(k, -1)
+    parts = x.movedim(k, -1)
     if to_real:  # each frequency stands for its mirror image too, but for the first and the middle
         frequencies = Tensor.arange(n // 2 + 1)
         parts = _resized(parts, n // 2 + 1) * (frequencies * 2 % n).eq(0).where(1, 2)
     real, *imaginary = _resized(parts, n).unbind(-2)
     y = Tensor.stack(_transform((real, (imaginary or [None])[0]), 1 if inverse else -1), -2)
     y = y[..., :1, :] if to_real else y[..., : n // 2 + 1] if onesided else y
-    return (y / n if inverse else y).movedim(-1, k).cast(x.dtype)
+    return (y / n if inverse else y).movedim(-1, k)
 
 
-@op("STFT", frozen=(2,))
+@op("STFT", frozen=(2,), widens=True)
 def stft(
     x: Tensor, step: int, window: Tensor | None = None, length: int | None = None, *, onesided: int
 ) -> Tensor:
     x = x[..., None] if x.ndim == 2 else x
     n = length or (x.shape[1] if window is None else len(window))
     starts = Tensor.arange((x.shape[1] - n) // step + 1)[:, None] * step
-    frames = widened(x)[:, starts + Tensor.arange(n)]
+    frames = x[:, starts + Tensor.arange(n)]
     frames = frames if window is None else frames * window[:, None]
-    return dft(frames, inverse=0, onesided=onesided).cast(x.dtype)
+    return dft(frames, inverse=0, onesided=onesided)
 
 
 @op("MelWeightMatrix")

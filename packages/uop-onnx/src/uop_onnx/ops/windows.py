@@ -10,7 +10,7 @@ from uop_onnx.errors import UnsupportedError
 from uop_onnx.ops.indexing import places_in
 from uop_onnx.ops.shapes import pairs_of
 from uop_onnx.table import op
-from uop_onnx.values import Ints, along, on_axis, tensor, widened
+from uop_onnx.values import Ints, along, on_axis, tensor
 from uop_tensor import Tensor
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
@@ -103,7 +103,7 @@ def conv(
     return y
 
 
-@op("ConvTranspose")
+@op("ConvTranspose", widens=True)
 def conv_transpose(
     x: Tensor,
     w: Tensor,
@@ -121,8 +121,8 @@ def conv_transpose(
     """The whole result is computed, and then the pads are cut from it."""
     sizes = x.shape[2:]
     window = window_on(sizes, _kernel(w, kernel_shape), strides, dilations, pads)
-    y: Tensor = _method(widened(x), "conv_transpose")(
-        widened(w), stride=window.strides, dilation=window.dilations, groups=group
+    y: Tensor = _method(x, "conv_transpose")(
+        w, stride=window.strides, dilation=window.dilations, groups=group
     )
     amounts: list[Any] = [None, None]
     for k, extra in enumerate(output_padding or [0] * len(sizes)):
@@ -133,7 +133,7 @@ def conv_transpose(
             before, after = _halves(excess, auto_pad) if excess > 0 else (0, excess)
         amounts.append((-before, extra - after))
     y = y.pad(amounts)
-    return (y if b is None else y + on_axis(b, 1, y.ndim)).cast(x.dtype)
+    return y if b is None else y + on_axis(b, 1, y.ndim)
 
 
 def taps(x: Tensor, window: Window) -> Tensor:
@@ -154,7 +154,7 @@ def _means(x: Tensor, window: Window) -> Tensor:
     return y
 
 
-@op("AveragePool")
+@op("AveragePool", widens=True)
 def average_pool(
     x: Tensor,
     *,
@@ -167,14 +167,19 @@ def average_pool(
     count_include_pad: int = 0,
 ) -> Tensor:
     window = window_on(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    y = _means(window.padded(widened(x)), window)
+    if count_include_pad and max(window.overhang) > 0 and max(window.dilations) > 1:
+        # The standard's own case divides by the whole window, and ONNX Runtime by the part inside.
+        raise UnsupportedError(
+            "runtimes disagree on a dilated, partial window that counts its pads"
+        )
+    y = _means(window.padded(x), window)
     if any(window.overhang) or (any(map(any, window.pads)) and not count_include_pad):
         counted = Tensor.ones(1, 1, *x.shape[2:], dtype=y.dtype)
         y = y / _means(window.padded(counted, bool(count_include_pad), 0), window)
-    return y.cast(x.dtype)
+    return y
 
 
-@op("LpPool", since=2)
+@op("LpPool", since=2, widens=True)
 def lp_pool(
     x: Tensor,
     *,
@@ -187,8 +192,8 @@ def lp_pool(
     ceil_mode: int = 0,
 ) -> Tensor:
     window = window_on(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    sums = _means(window.padded(widened(x).abs() ** p), window) * math.prod(kernel_shape)
-    return (sums ** (1 / p)).cast(x.dtype)
+    sums = _means(window.padded(x.abs() ** p), window) * math.prod(kernel_shape)
+    return sums ** (1 / p)
 
 
 @op("MaxPool")
@@ -232,9 +237,9 @@ def global_max_pool(x: Tensor) -> Tensor:
     return _globally(x).amax(-1)
 
 
-@op("GlobalLpPool", since=2)
+@op("GlobalLpPool", since=2, widens=True)
 def global_lp_pool(x: Tensor, *, p: int) -> Tensor:
-    return ((_globally(widened(x)).abs() ** p).sum(-1) ** (1 / p)).cast(x.dtype)
+    return (_globally(x).abs() ** p).sum(-1) ** (1 / p)
 
 
 @op("MaxUnpool")
