@@ -17,10 +17,10 @@ from dataclasses import dataclass
 from time import perf_counter as clock
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir.driver.compiled import Compiled
+from uop_ir.driver.profiling import aligned_copy
 from uop_ir.errors import FaultError, UopError
 from uop_ir.node import UOp
 from uop_ir.swap.config import KINDS, Given
@@ -101,15 +101,6 @@ def time_kernels(compiled: Compiled, buffers: Sequence[NDArray[Any]]) -> tuple[l
     call, whole, *alone = map(min, zip(*trials, strict=True))
     net = [max(seconds - call, SHORTEST) for seconds in alone]
     return [max(whole - call, SHORTEST) * seconds / sum(net) for seconds in net], call
-
-
-def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
-    """A copy that starts on a cache line, as a tensor's memory does."""
-    array = np.asarray(array)
-    raw = np.empty(array.nbytes + 64, np.uint8)
-    copy = raw[-raw.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 def _stages_of(compiled: Compiled) -> dict[str, Any]:

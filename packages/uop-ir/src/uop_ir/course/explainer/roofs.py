@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from uop_ir.course.explainer.recorder import aligned_copy
 from uop_ir.driver.pipeline import compile
+from uop_ir.driver.profiling import aligned_copy
 from uop_ir.dtype import dtypes
 from uop_ir.errors import UopError
 from uop_ir.graph import Graph
