@@ -25,13 +25,15 @@ def model_file(model, name):
             sys.exit(f"error: {model} has no {name}")
         return Path(model, name)
     try:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import hf_hub_download, logging
 
+        logging.set_verbosity_error()  # or each retry is a line
         return Path(hf_hub_download(model, name))
     except ImportError as error:
         sys.exit(f'error: {error}; to download {model}, run pip install ".[examples]"')
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {model} is not a folder, and its {name} cannot be downloaded: {error}")
+    except Exception as error:  # the client lets through those of its HTTP libraries
+        reason = " ".join(str(error).split()) or type(error).__name__
+        sys.exit(f"error: {model} is not a folder, and its {name} cannot be downloaded: {reason}")
 
 
 def model_config(model):

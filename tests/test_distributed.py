@@ -11,12 +11,14 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from uop_ir.cli import main
 from uop_tensor import nn
+from uop_tensor.distributed import link
 
 ROOT = Path(__file__).resolve().parent.parent
 MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
@@ -343,3 +345,13 @@ def test_without_mpi4py_the_command_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     assert main(["train", "--distributed"]) == 2
     assert "pip install mpi4py mpich" in capsys.readouterr().err
+
+
+def test_a_rank_that_open_mpi_has_bound_to_one_core_says_so(monkeypatch, recwarn):
+    mine = mock.Mock(rank=0, **{"comm.Split_type.return_value.allgather": lambda x: [x, {-1}]})
+    monkeypatch.setattr(link, "usable_cores", lambda affinity=True: 1 if affinity else 8)
+    monkeypatch.delenv("UOP_THREADS", raising=False)
+    assert link.Link.share_of_cores(mine) == 1 and not recwarn
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    with pytest.warns(RuntimeWarning, match="1 of the 4 cores.*--bind-to none"):
+        link.Link.share_of_cores(mine)

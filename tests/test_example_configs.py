@@ -2,7 +2,9 @@
 
 import importlib
 import json
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -78,3 +80,11 @@ def test_the_other_examples_refuse_a_config_too(tmp_path, example, kind, setting
     (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(SystemExit, match=next(iter(settings))):
         getattr(importlib.import_module(example), kind)(str(tmp_path))
+
+
+def test_a_cut_download_is_one_line(monkeypatch):
+    """The hub's client raises httpx's errors, which are no `OSError`."""
+    hub = mock.Mock(**{"hf_hub_download.side_effect": Exception("peer closed\nthe connection")})
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    with pytest.raises(SystemExit, match=r"^error: .* downloaded: peer closed the connection$"):
+        importlib.import_module("pretrained").model_weights("some/model")

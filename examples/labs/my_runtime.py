@@ -5,8 +5,6 @@ uop check runtime my_runtime:load
 
 import ctypes
 import hashlib
-import os
-import shlex
 import subprocess
 import tempfile
 import threading
@@ -14,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from uop_ir import StageError
+from uop_ir import StageError, c_compiler
 
 FLAGS = ["-O2", "-march=native", "-fno-math-errno", "-shared", "-fPIC", "-w"]
 
@@ -26,12 +24,14 @@ def load(plan, source, context):
 
 def build(source, numerics):
     """A library stays loaded when its file is gone. The loader knows it by its path."""
-    compiler = shlex.split(os.environ.get("CC") or "cc")
+    cc = c_compiler()
     contract = "-ffp-contract=off" if numerics == "exact" else "-ffp-contract=fast"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, hashlib.sha256((contract + source).encode()).hexdigest() + ".so")
-        command = [*compiler, *FLAGS, contract, "-x", "c", "-", "-o", path, "-lm"]
-        done = subprocess.run(command, input=source, capture_output=True, text=True)
+        command = [*cc.command, *FLAGS, contract, "-x", "c", "-", "-o", path, "-lm"]
+        done = subprocess.run(
+            command, input=source, capture_output=True, text=True, env=cc.environment()
+        )
         if done.returncode:
             raise StageError(f"the C compiler failed:\n{done.stderr}")
         return ctypes.CDLL(str(path))

@@ -5,6 +5,8 @@ import gzip
 import hashlib
 import os
 import random
+import shutil
+import ssl
 import subprocess
 import sys
 import threading
@@ -35,6 +37,15 @@ def send(body=BODY, status=200, *, cut=None, length=True, **headers):
     return reply
 
 
+def in_parts(size, whole):
+    def reply(request):
+        start = int(request.headers.get("Range", "bytes=0-")[6:-1])
+        part = BODY[start : start + size]
+        send(part, 206, Content_Range=f"bytes {start}-{start + len(part) - 1}/{whole}")(request)
+
+    return reply
+
+
 def ranged(body=BODY, cut=None):
     def reply(request):
         start = int(request.headers.get("Range", "bytes=0-")[6:-1])
@@ -53,9 +64,9 @@ def stall(after):
     return reply
 
 
-def endless(chunk, pause=0):
+def endless(chunk, pause=0, status=200, **headers):
     def reply(request):
-        send(b"", length=False)(request)
+        send(b"", status, length=False, **headers)(request)
         while not request.server.closing.wait(pause):
             request.wfile.write(chunk)
 
@@ -119,6 +130,9 @@ RECOVERIES = {
     "cut_and_range_ignored": [send(cut=70_000), send()],
     "cut_without_a_length": [send(cut=70_000, length=False), ranged()],
     "cut_again_and_again": [ranged(cut=20_000)],
+    "cut_and_then_in_parts": [send(cut=70_000), in_parts(30_000, len(BODY))],
+    "in_parts_of_an_unstated_whole": [in_parts(30_000, "*")],
+    "redirect_with_an_endless_body": [endless(bytes(64), 0.01, 302, Location="/file.gz"), send()],
     "cut_and_range_refused": [send(cut=70_000), send(b"", 416), send()],
     "cut_and_wrong_range": [
         send(cut=70_000),
@@ -146,6 +160,9 @@ FAILURES = {
     "404": (send(b"", 404), "HTTP 404 Not Found", 1),
     "503": (send(b"", 503), "HTTP 503 Service Unavailable (3 attempts)", 3),
     "come_back_tomorrow": (send(b"", 429, Retry_After="86400"), "retry after 86400 s", 1),
+    "absurd_date": (send(b"", 503, Retry_After=f"21 Oct {10**20} 07:28:00 GMT"), "HTTP 503", 3),
+    "absurd_wait": (send(b"", 503, Retry_After="9" * 400), "HTTP 503", 1),
+    "always_the_first_part": (send(BODY[:9], 206, Content_Range="bytes 0-8/*"), "only a part", 3),
     "html": (send(b"\n<!DOCTYPE html><p>Please log in"), "an HTML page", 1),
     "other_file": (send(b"other"), hashlib.sha256(b"other").hexdigest(), 1),
     "always_cut": (send(cut=70_000), "the connection was cut", 3),
@@ -234,6 +251,26 @@ def test_proxy_settings_are_honoured(server, monkeypatch):
     url = server.url + "/behind-the-proxy"
     server.serve(send(), path=url)  # only a proxy is asked for a whole URL
     monkeypatch.setenv("http_proxy", server.url)
+    assert fetch(url, SHA).read_bytes() == BODY
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl, to make a certificate")
+def test_ssl_cert_file_names_whom_to_trust(server, tmp_path, monkeypatch):
+    words = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert"
+    words += " -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *words.split()], cwd=tmp_path, check=True, capture_output=True)
+    context, accept = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), server.socket.accept
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    server.get_request = lambda: (context.wrap_socket(accept()[0], server_side=True), ("", 0))
+    url = server.serve(send()).replace("http:", "https:")
+    for name in download.CERTIFICATE_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(FetchError, match="TLS failed"):
+        fetch(url, SHA)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "mistyped"))
+    with pytest.raises(FetchError, match="mistyped"):
+        fetch(url, SHA)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
     assert fetch(url, SHA).read_bytes() == BODY
 
 

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import email.utils
 import gzip
+import math
+import os
 import re
 import shutil
 import tempfile
 import time
 import zlib
 from collections.abc import Iterator
-from typing import IO, cast
+from typing import IO, Any, cast
 
 import requests
 import urllib3
@@ -29,6 +31,8 @@ FIRST_PAUSE = 0.5  # seconds; it doubles with each attempt
 LONGEST_PAUSE = 60.0  # a server that asks for more is given up for the next mirror
 TRICKLE = 1024  # fewer bytes than this in a whole timeout count as a stall
 PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504})
+# requests reads only the first two. The others are OpenSSL's, which the rest of Python obeys.
+CERTIFICATE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
 
 
 class _PassingError(Exception):
@@ -68,7 +72,7 @@ def _attempt(url: str, wanted: Wanted, scratch: IO[bytes], timeout: float, progr
     if scratch.tell():
         headers["Range"] = f"bytes={scratch.tell()}-"
     try:
-        with requests.get(url, headers=headers, stream=True, timeout=timeout) as response:
+        with _get(url, headers, timeout) as response:
             _check_status(response, scratch)
             resumed = scratch.tell() > 0
             encoded = "gzip" in response.headers.get("Content-Encoding", "").lower()
@@ -79,6 +83,8 @@ def _attempt(url: str, wanted: Wanted, scratch: IO[bytes], timeout: float, progr
     reason = wanted.mismatch(scratch)
     if reason is None or (encoded and _unwrap(wanted, scratch)):
         return
+    if response.status_code == 206 and scratch.seek(0, 2) < _whole_length(response, wanted):
+        raise _PassingError("the server sent only a part of the range")
     if resumed:
         empty(scratch)
         raise _PassingError("the resumed pieces did not fit together")
@@ -86,6 +92,27 @@ def _attempt(url: str, wanted: Wanted, scratch: IO[bytes], timeout: float, progr
     if not encoded and "Content-Length" not in response.headers and length < (wanted.size or 0):
         raise _PassingError(f"the body ended early, or was {reason}")
     raise SourceError(reason)
+
+
+def _get(url: str, headers: dict[str, str], timeout: float) -> requests.Response:
+    def hang_up(response: requests.Response, **_: object) -> None:
+        if response.is_redirect:  # requests would read all of its body, however long
+            response.close()
+
+    trusted = next(filter(None, map(os.environ.get, CERTIFICATE_VARIABLES)), None)
+    try:
+        options: dict[str, Any] = {"verify": trusted or True, "hooks": {"response": hang_up}}
+        return requests.get(url, headers=headers, stream=True, timeout=timeout, **options)
+    except requests.RequestException:
+        raise
+    except OSError as error:  # there is no such file of certificates
+        raise SourceError(str(error)) from None
+
+
+def _whole_length(response: requests.Response, wanted: Wanted) -> float:
+    """The length of the file that a 206 is a part of. The server need not say."""
+    stated = re.search(r"/(\d{1,20})$", response.headers.get("Content-Range", ""))
+    return int(stated[1]) if stated else wanted.size or math.inf
 
 
 def _check_status(response: requests.Response, scratch: IO[bytes]) -> None:
@@ -111,8 +138,11 @@ def _retry_after(header: str) -> float:
     """The seconds that a Retry-After header asks for, as a count or as a date."""
     if header.strip().isdecimal():
         return float(header)
-    date = email.utils.parsedate_tz(header)
-    return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else 0.0
+    try:
+        date = email.utils.parsedate_tz(header)
+        return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else 0.0
+    except (OverflowError, ValueError):  # no calendar has such a date
+        return 0.0
 
 
 def _receive(

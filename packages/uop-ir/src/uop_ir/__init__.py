@@ -11,8 +11,16 @@ if TYPE_CHECKING:
     from uop_ir.driver.pipeline import compile as compile
     from uop_ir.driver.pipeline import make_plan
     from uop_ir.driver.stopwatch import fastest
+    from uop_ir.driver.toolchain import CCompiler, c_compiler
     from uop_ir.dtype import DType, Scalar, dtypes
-    from uop_ir.errors import FaultError, InvalidGraphError, SettingError, StageError, UopError
+    from uop_ir.errors import (
+        CompilerError,
+        FaultError,
+        InvalidGraphError,
+        SettingError,
+        StageError,
+        UopError,
+    )
     from uop_ir.expander import expand, expand_math
     from uop_ir.files import replacing
     from uop_ir.folding import fold_op
@@ -50,6 +58,7 @@ if TYPE_CHECKING:
     from uop_ir.swap.cores import usable_cores
     from uop_ir.swap.gradients import gradients
     from uop_ir.swap.registry import stage, stage_name
+    from uop_ir.swap.system import describe_processor
     from uop_ir.swap.verify import verify_plan
     from uop_ir.text.module import Module
     from uop_ir.text.parser import parse
@@ -67,7 +76,9 @@ __all__ = [
     "MOVEMENT_OPS",
     "Axis",
     "AxisKind",
+    "CCompiler",
     "Compiled",
+    "CompilerError",
     "Context",
     "DType",
     "DiskCache",
@@ -102,7 +113,9 @@ __all__ = [
     "UopError",
     "Window",
     "band_of",
+    "c_compiler",
     "configure",
+    "describe_processor",
     "dtypes",
     "evaluate",
     "expand",
@@ -148,8 +161,9 @@ _NAMES_BY_MODULE = {
     "driver.disk_cache": "DiskCache",
     "driver.pipeline": "compile make_plan",
     "driver.stopwatch": "fastest",
+    "driver.toolchain": "CCompiler c_compiler",
     "dtype": "DType Scalar dtypes",
-    "errors": "FaultError InvalidGraphError SettingError StageError UopError",
+    "errors": "CompilerError FaultError InvalidGraphError SettingError StageError UopError",
     "expander": "expand expand_math",
     "files": "replacing",
     "folding": "fold_op",
@@ -175,6 +189,7 @@ _NAMES_BY_MODULE = {
     "swap.cores": "usable_cores",
     "swap.gradients": "gradients",
     "swap.registry": "stage stage_name",
+    "swap.system": "describe_processor",
     "swap.verify": "verify_plan",
     "text.module": "Module",
     "text.parser": "parse",

@@ -19,6 +19,10 @@ class StageError(UopError):
     """A stage that cannot be loaded, or that returned something malformed."""
 
 
+class CompilerError(UopError):
+    """There is no C compiler, or it did not build what it was given."""
+
+
 class FaultError(UopError):
     """An error met while a program ran. `code` is that of the failed check, if there was one."""
 

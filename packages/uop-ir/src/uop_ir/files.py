@@ -7,13 +7,13 @@ that can be locked is a dead writer's, and the next writer removes it.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 # Between its making and its locking, a folder looks abandoned, and another writer may remove it.
 _ATTEMPTS = 100
@@ -28,7 +28,8 @@ def replacing(paths: Sequence[Path]) -> Iterator[list[Path]]:
     for path in paths:
         if path.exists() and not path.is_file():
             raise OSError(f"{path.name} is not a regular file")
-    with _scratch_folder(paths[0].parent / f".uop-drafts-{os.getuid()}") as scratch:
+    user = os.getuid() if hasattr(os, "getuid") else 0
+    with _scratch_folder(paths[0].parent / f".uop-drafts-{user}") as scratch:
         drafts = [scratch / f"{k}.draft" for k in range(len(paths))]
         yield drafts
         for draft, path in zip(drafts, paths, strict=True):
@@ -56,7 +57,7 @@ def _scratch_folder(parent: Path) -> Iterator[Path]:
                 mine.mkdir()
                 lock = stack.enter_context((mine / "lock").open("a"))
                 with suppress(OSError):  # where there are no locks, no writer removes another's
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    _lock(lock, wait=True)
             if (mine / "lock").exists():
                 break
         else:
@@ -68,8 +69,16 @@ def _remove_abandoned(parent: Path) -> None:
     with suppress(OSError):  # most often, there is no such folder
         for folder in list(parent.iterdir()):
             with suppress(OSError), (folder / "lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(lock, wait=False)
                 shutil.rmtree(folder)
+
+
+def _lock(file: IO[str], wait: bool) -> None:
+    try:
+        import fcntl
+    except ImportError:
+        raise OSError("Windows has no such locks") from None
+    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -3,29 +3,16 @@
 from __future__ import annotations
 
 import functools
-import os
-import platform
 from pathlib import Path
+
+from uop_ir import describe_processor, usable_cores
 
 CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
-@functools.cache
 def description() -> tuple[str, ...]:
     """The processor's model and features: all that `-march=native` can depend on."""
-    wanted = ("vendor_id", "cpu family", "model", "flags", "CPU part", "Features", "isa")
-    words = [platform.machine()]
-    try:
-        with open("/proc/cpuinfo", encoding="ascii", errors="replace") as file:
-            for line in file:
-                if not line.strip():  # the first core speaks for all
-                    break
-                key, _, value = line.partition(":")
-                if key.strip() in wanted:
-                    words += value.split()
-    except OSError:
-        words.append(platform.node())  # with no features to go by, trust only this machine's code
-    return tuple(words)
+    return describe_processor()
 
 
 def is_x86() -> bool:
@@ -64,5 +51,5 @@ def caches() -> dict[str, int]:
 
 
 def cores() -> int:
-    """How many cores this process may be scheduled on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many compilers are worth running at once, which a container's CPU quota limits too."""
+    return usable_cores()

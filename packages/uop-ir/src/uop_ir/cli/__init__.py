@@ -25,6 +25,7 @@ PACKAGES = ("uop-ir", "uop-kernelize", "uop-render-c", "uop-tensor", "uop-data",
 _INTERRUPTED = 130  # the shell's status for Ctrl-C
 _OURS = {
     **{v: f"uop_ir.cli.{v}" for v in ("run", "simplify", "render", "kernelize", "bench", "stages")},
+    "doctor": "uop_ir.cli.doctor",
     **{v: f"uop_ir.course.verbs.{v}" for v in ("explain", "lab", "check", "ladder", "grade")},
 }
 _HELP = """\

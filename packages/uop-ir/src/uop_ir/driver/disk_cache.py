@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from uop_ir.errors import SettingError
+from uop_ir.swap.system import user_id
 
 DEFAULT_MEGABYTES = 512
 ABANDONED_SECONDS = 3600  # no compile takes this long, so an older workspace has no owner
@@ -36,7 +37,7 @@ def _users_folder(purpose: str) -> Path:
         import platformdirs
 
         root = platformdirs.user_cache_dir("uop")
-    return Path(os.path.abspath(os.path.expanduser(root)), f"{purpose}-{os.geteuid()}")
+    return Path(os.path.abspath(os.path.expanduser(root)), f"{purpose}-{user_id()}")
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,14 @@ class DiskCache:
         finally:
             shutil.rmtree(path, ignore_errors=True)
 
+    def tool_folder(self, name: str) -> Path:
+        """A folder for another program's cache, outside the limit. Raises `OSError` if none."""
+        self._make_private()
+        (folder := self.folder / "tools" / name).mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(f"{folder} is read-only")
+        return folder
+
     def entries(self) -> list[tuple[Path, os.stat_result]]:
         """The files of all entries, the least recently used first."""
         found = []
@@ -106,6 +115,7 @@ class DiskCache:
     def clear(self) -> None:
         """Remove every entry that can be removed."""
         self._trim(-1)
+        shutil.rmtree(self.folder / "tools", ignore_errors=True)
         self._remove_abandoned()
 
     def _unused_path(self) -> Path:
@@ -116,6 +126,8 @@ class DiskCache:
     def _make_private(self) -> None:
         """Make the folder, or raise `OSError` unless it is ours and closed to everybody else."""
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not hasattr(os, "geteuid"):  # on Windows, a file's mode does not say who may write it
+            return
         status = self.folder.lstat()
         if status.st_uid != os.geteuid() or not stat.S_ISDIR(status.st_mode):
             raise PermissionError(f"{self.folder} is not a folder of this user's")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import platform
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -25,6 +24,7 @@ from uop_ir.plan_text import format_kernel
 from uop_ir.stages import Context
 from uop_ir.swap.boundary import call_stage
 from uop_ir.swap.registry import stage_name
+from uop_ir.swap.system import describe_processor
 
 # A rival must beat the default by this much, in a second contest too, or it may just be noise.
 MARGIN = 0.97
@@ -68,8 +68,8 @@ def fastest(version: Callable[[int], Kernel], count: int, context: Context) -> i
 
 def _record(default: Kernel, count: int, context: Context) -> Path:
     stages = [stage_name(kind) for kind in ("renderer", "runtime")]
-    setting = (count, context.numerics, context.threads, os.environ.get("CC"), platform.node())
-    text = format_kernel(default) + repr((stages, setting))
+    setting = (count, context.numerics, context.threads, os.environ.get("CC"))
+    text = format_kernel(default) + repr((stages, setting, describe_processor()))
     return verdict_folder() / hashlib.sha256(text.encode(errors="replace")).hexdigest()[:40]
 
 

@@ -19,10 +19,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from uop_ir import DiskCache
+from uop_ir import CompilerError, DiskCache
 from uop_render_c import cpu
 from uop_render_c.abi import Part
-from uop_render_c.runtime.compiler import INPUT, LIBRARIES, Compiler, CompilerError, Jobs
+from uop_render_c.runtime.compiler import INPUT, LIBRARIES, Compiler, Jobs
 
 # Starting a compiler takes about as long as 6,000 bytes of kernels, so a batch is several times as
 # long. It is no longer than that, so that the first starts early and the last ends with the others.

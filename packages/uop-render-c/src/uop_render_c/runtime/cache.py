@@ -11,10 +11,10 @@ import ctypes
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from uop_ir import DiskCache
+from uop_ir import CompilerError, DiskCache
 from uop_render_c.abi import Part, parts_of
 from uop_render_c.runtime.build import Build, entry_name
-from uop_render_c.runtime.compiler import CompilerError, Jobs, find_compiler
+from uop_render_c.runtime.compiler import Jobs, find_compiler
 
 _FAILURES = (OSError, CompilerError)  # a full disk shows itself in either way
 _Submit = Callable[[Iterable[Part], Callable[[], str]], None]

@@ -1,16 +1,14 @@
-"""Finding a C compiler, and running it."""
+"""Our flags for the C compiler, and running it."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
 import io
 import itertools
 import os
 import re
 import shlex
-import shutil
 import signal
 import sys
 import time
@@ -21,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from uop_ir import UopError
+from uop_ir import CCompiler, CompilerError, c_compiler
 from uop_render_c import cpu
 
 if TYPE_CHECKING:
@@ -58,11 +56,8 @@ POLL_SECONDS = 0.002
 INPUT = "/dev/stdin"
 # The pipes at which compilers wait. A forked child that kept one open would stall its compiler.
 _AWAITED: weakref.WeakSet[Any] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [pipe.close() for pipe in _AWAITED])
-
-
-class CompilerError(UopError):
-    """There is no C compiler, or it did not build a library."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [pipe.close() for pipe in _AWAITED])
 
 
 @dataclass(frozen=True)
@@ -74,12 +69,16 @@ class Compiler:
     be started before its source is written: see `Jobs.start_early`.
     """
 
-    command: tuple[str, ...]
+    program: CCompiler
     flags: tuple[str, ...]
     few_passes: tuple[str, ...]
     no_libraries: tuple[str, ...]
     identity: str
     starts_early: bool = False
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        return self.program.command
 
     @property
     def name(self) -> str:
@@ -152,13 +151,15 @@ class Jobs:
     ) -> tuple[subprocess.Popen[bytes], Path]:
         import subprocess  # slow to import, and a warm cache never needs it
 
+        # zig would keep our objects for ever, so that part of its cache goes with the folder.
+        scratch = dict.fromkeys(("TMPDIR", "ZIG_LOCAL_CACHE_DIR"), str(self.folder))
         log = self.folder / f"{next(self._numbers)}.log"
         with log.open("wb") as output:
             try:
                 process = subprocess.Popen(
                     [*self.compiler.command, *self.compiler.flags, *arguments],
                     cwd=self.folder,
-                    env={**os.environ, "TMPDIR": str(self.folder)},
+                    env=self.compiler.program.environment() | scratch,
                     stdin=subprocess.PIPE if has_input else subprocess.DEVNULL,
                     bufsize=0,
                     stdout=output,
@@ -190,35 +191,15 @@ def _end(processes: dict[subprocess.Popen[bytes], Path]) -> None:
 
 
 def find_compiler() -> Compiler:
-    """`$CC`, or else cc, gcc, clang or the ziglang package. Finding one does not start it."""
-    return _find(os.environ.get("CC", "").strip(), os.environ.get("PATH"))
+    return _find(c_compiler())
 
 
 @functools.lru_cache(maxsize=8)
-def _find(setting: str, path: str | None) -> Compiler:
-    if setting:
-        try:
-            words = [setting] if os.path.isfile(setting) else shlex.split(setting)
-        except ValueError as error:
-            raise CompilerError(f"CC={setting} is not a command: {error}") from None
-        if not (program := shutil.which(words[0], path=path)):
-            raise CompilerError(f"CC={setting}: no such program; name a C compiler, or unset CC")
-        return _describe([os.path.abspath(program), *words[1:]], path)
-    for name in ("cc", "gcc", "clang"):
-        if program := shutil.which(name, path=path):
-            return _describe([os.path.abspath(program)], path)
-    if (zig := importlib.util.find_spec("ziglang")) and zig.origin:
-        return _describe([sys.executable, "-m", "ziglang", "cc"], path, zig.origin)
-    raise CompilerError(
-        "no C compiler found (tried $CC, cc, gcc and clang). Install gcc or clang with your "
-        "system's package manager, or run `pip install ziglang`"
-    )
-
-
-def _describe(command: list[str], path: str | None, *files: str) -> Compiler:
-    # Every word that names a program counts, as in `ccache gcc`. An upgrade replaces the file.
-    programs = [*filter(None, (shutil.which(word, path=path) for word in command)), *files]
-    stamps = [(os.path.realpath(p), (s := os.stat(p)).st_size, s.st_mtime_ns) for p in programs]
+def _find(program: CCompiler) -> Compiler:
+    command = program.command
+    stamps = [
+        (os.path.realpath(p), (s := os.stat(p)).st_size, s.st_mtime_ns) for p in program.files
+    ]
     is_gcc = _is_gcc(command[0])
     flags: tuple[str, ...] = FLAGS + GCC_FLAGS * is_gcc
     if cpu.is_x86() and not any(word.startswith("-march=") for word in command):
@@ -227,7 +208,7 @@ def _describe(command: list[str], path: str | None, *files: str) -> Compiler:
     is_plain = is_gcc and sys.platform == "linux" and len(command) == 1
     options = (flags, GCC_FEW_PASSES * is_gcc, NO_LIBRARIES if is_plain else LIBRARIES)
     identity = repr((command, options, stamps, cpu.description()))
-    return Compiler(tuple(command), *options, identity, starts_early=is_plain)
+    return Compiler(program, *options, identity, starts_early=is_plain)
 
 
 def _is_gcc(program: str) -> bool:

@@ -126,12 +126,17 @@ class _Handle(weakref.ref[Any]):
 
 
 _HANDLES: set[_Handle] = set()
-_dlclose = ctypes.CDLL(None).dlclose
+
+
+@functools.cache
+def _dlclose() -> Any:
+    """Looked up when first needed, since Windows has none and must be able to import this."""
+    return ctypes.CDLL(None).dlclose
 
 
 def _unload_with(program: object, library: ctypes.CDLL) -> None:
     _HANDLES.difference_update([handle for handle in list(_HANDLES) if handle() is None])
-    handle = _Handle(program, _dlclose)
+    handle = _Handle(program, _dlclose())
     handle._as_parameter_ = ctypes.c_void_p(library._handle)
     _HANDLES.add(handle)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import os
 import time
+import warnings
 from typing import Any, NoReturn
 
 import numpy as np
@@ -43,6 +44,11 @@ def _load_mpi() -> Any:
     return MPI
 
 
+def _is_bound_by_default() -> bool:
+    """Whether this is Open MPI, which binds ranks to cores, and the user chose no thread count."""
+    return "OMPI_COMM_WORLD_SIZE" in os.environ and not os.environ.get("UOP_THREADS")
+
+
 class Link:
     """This rank's connection to the others. `seconds` is its time in collectives so far."""
 
@@ -65,7 +71,15 @@ class Link:
         neighbours = host.allgather(mine)
         host.Free()
         share = usable_cores() // sum(bool(mine & theirs) for theirs in neighbours)
-        share = min(share, usable_cores(affinity=False) // len(neighbours))
+        fair = usable_cores(affinity=False) // len(neighbours)
+        if self.rank == 0 and 0 < share < fair and _is_bound_by_default():
+            warnings.warn(
+                f"Open MPI has bound each rank to {share} of the {fair} cores that it could have; "
+                "start it with `mpiexec --bind-to none`",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        share = min(share, fair)
         self.spin = SPIN_SECONDS if share else 0.0  # with no core of its own, a rank makes way
         return max(share, 1)
 

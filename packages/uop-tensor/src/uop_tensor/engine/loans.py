@@ -27,7 +27,8 @@ from uop_tensor.engine.value import Value
 Overwrites = tuple[tuple[int, int], ...]
 
 open_loans: set[Loan] = set()
-os.register_at_fork(after_in_child=open_loans.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=open_loans.clear)
 
 
 class Loan:

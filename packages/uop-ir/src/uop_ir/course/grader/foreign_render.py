@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import math
-import os
 import re
-import shlex
 import tempfile
 from collections.abc import Mapping
 from importlib.resources import files
@@ -19,7 +17,7 @@ import uop_ir
 from uop_ir import AxisKind, Module, Op, UOp, dtypes, options, toposort
 from uop_ir.course.grader.cases import Data
 from uop_ir.course.grader.compare import Failure, compare
-from uop_ir.course.grader.foreign_process import bad_case, execute
+from uop_ir.course.grader.foreign_process import bad_case, execute, warm_up
 from uop_ir.course.grader.trial import can_compile
 from uop_ir.driver.pipeline import render_plan
 from uop_ir.loops.nest import Nest
@@ -176,9 +174,12 @@ class _Binary:
         main, kernel = file.with_suffix(".main.c"), file.with_suffix(".c")
         main.write_text("".join(f"#define {k} {v}\n" for k, v in macros.items()) + harness, "ascii")
         kernel.write_text(source, "utf-8")
-        command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *_SANITIZERS * (not timed)]
-        command += [str(main), str(kernel), "-o", str(file), "-lm", "-pthread"]
-        execute("the C compiler", command, seconds)
+        cc = uop_ir.c_compiler()
+        flags = (*_FLAGS, *_SANITIZERS * (not timed), "-lm", "-pthread")
+        if cc.is_zig:
+            warm_up(cc, flags)
+        command = [*cc.command, str(main), str(kernel), "-o", str(file), *flags]
+        execute("the C compiler", command, seconds, variables=cc.environment())
 
     def run(self) -> Outcome:
         given = b"".join(array.tobytes() for array in self.arrays)

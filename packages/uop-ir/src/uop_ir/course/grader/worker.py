@@ -11,7 +11,6 @@ import faulthandler
 import json
 import os
 import re
-import resource
 import select
 import signal
 import subprocess
@@ -30,9 +29,11 @@ from typing import Any
 import uop_ir
 from uop_ir.course.grader import own_work
 from uop_ir.course.grader.compare import Failure, Kind
+from uop_ir.course.grader.foreign_process import warm_up
 from uop_ir.course.grader.judges import Trial, judge, our_stages
 from uop_ir.course.grader.meter import Meter, has_ended
 from uop_ir.swap.registry import load_stage
+from uop_ir.swap.system import require_posix
 
 START_SECONDS = 120  # for Python and NumPy to start; the student's time is apart
 LOAD_SECONDS = 10  # the least that the import of a stage is given
@@ -65,6 +66,7 @@ class Worker:
         folder: Path = Path(),
         variables: Mapping[str, str] | None = None,
     ) -> None:
+        require_posix("grading")
         self.kind, self.spec, self.terms = kind, spec, terms
         self._folder, self._variables = folder, variables or {}
         self._process: subprocess.Popen[bytes] | None = None
@@ -97,7 +99,7 @@ class Worker:
         self._output = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._scratch = tempfile.TemporaryDirectory(prefix="uop-check-", ignore_cleanup_errors=True)
         path = [os.path.abspath(x) for x in (*filter(None, sys.path), str(self._folder))]
-        env = {**os.environ, **self._variables, "PYTHONPATH": os.pathsep.join(path)}
+        env = {**_environment(), **self._variables, "PYTHONPATH": os.pathsep.join(path)}
         command = [sys.executable, "-P", "-u", "-m", __name__, self.kind, self.spec]
         if self.terms.own_work:
             own_work.prepare(self.kind, self._scratch.name)
@@ -217,9 +219,23 @@ def _end_with(grader: int) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _lower_limit(which: int, most: int) -> None:
-    soft, hard = resource.getrlimit(which)
-    resource.setrlimit(which, (most if soft == resource.RLIM_INFINITY else min(soft, most), hard))
+def _environment() -> Mapping[str, str]:
+    """If the C compiler is zig, its slow first build is done here, and on no student's clock."""
+    with contextlib.suppress(uop_ir.CompilerError):  # some labs need none
+        if (cc := uop_ir.c_compiler()).is_zig:
+            warm_up(cc, ("-O2", "-shared", "-fPIC", "-lm", "-pthread"))
+            return cc.environment()
+    return os.environ
+
+
+def _limit_files() -> None:
+    import resource  # which Windows lacks
+
+    for which, most in ((resource.RLIMIT_FSIZE, LARGEST_FILE), (resource.RLIMIT_CORE, 0)):
+        soft, hard = resource.getrlimit(which)
+        resource.setrlimit(
+            which, (most if soft == resource.RLIM_INFINITY else min(soft, most), hard)
+        )
 
 
 def _load(kind: str, spec: str, watcher: own_work.Watcher | None) -> Any:
@@ -241,8 +257,7 @@ def _serve(kind: str, spec: str, own_work_folder: str = "") -> None:
         faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1, all_threads=False, chain=True)
     _prefer_this_folder(spec)
-    _lower_limit(resource.RLIMIT_FSIZE, LARGEST_FILE)
-    _lower_limit(resource.RLIMIT_CORE, 0)
+    _limit_files()
     watcher = own_work.Watcher(kind, own_work_folder) if own_work_folder else None
     if watcher:
         watcher.pass_on()

@@ -30,8 +30,9 @@ LEVELS = [
     Level(
         "call",
         "Compile the source into a shared library (`cc -O2 -shared -fPIC ... -lm`), open it with "
-        "`ctypes`, and call `uop_run` with the arrays' addresses. Several programs live at once, "
-        "and the loader knows a library by its path, so each needs a file name of its own.",
+        "`ctypes`, and call `uop_run` with the arrays' addresses. `uop_ir.c_compiler()` finds this "
+        "machine's `cc`. Several programs live at once, and the loader knows a library by its "
+        "path, so each needs a file name of its own.",
         [*each("add x y \n mul x x", x=floats(3), y=floats(3, seed=1)), *programs.ARGUMENTS],
         asks=("plain",),
     ),
