@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from uop_ir.origins import Origin, Origins
     from uop_ir.plan import Kernel, Note, Plan, Storage
     from uop_ir.plan_text import format_kernel, format_plan
-    from uop_ir.ports import Exporter, Port
+    from uop_ir.ports import Exporter, Port, Sizing, Variant
     from uop_ir.repeats.loop import Loop
     from uop_ir.rewrite import Rules, record_rewrites
     from uop_ir.stages import Context, Program, Target
@@ -106,11 +106,13 @@ __all__ = [
     "Scalar",
     "SettingError",
     "Settings",
+    "Sizing",
     "StageError",
     "Storage",
     "Target",
     "UOp",
     "UopError",
+    "Variant",
     "Window",
     "band_of",
     "c_compiler",
@@ -180,7 +182,7 @@ _NAMES_BY_MODULE = {
     "origins": "Origin Origins",
     "plan": "Kernel Note Plan Storage",
     "plan_text": "format_kernel format_plan",
-    "ports": "Exporter Port",
+    "ports": "Exporter Port Sizing Variant",
     "repeats.loop": "Loop",
     "rewrite": "Rules record_rewrites",
     "stages": "Context Program Target",

@@ -35,6 +35,8 @@ class _Renderer:
 
         return export
 
+    export_sized = export
+
     def __call__(self, plan: Plan, context: Context, /) -> str:
         from uop_render_c.codegen.draft import Draft
         from uop_render_c.codegen.source import portable_source

@@ -6,7 +6,7 @@ from uop_tensor.engine.jit.function import jit
 from uop_tensor.engine.jit.pure import pure
 from uop_tensor.engine.modes import no_grad
 from uop_tensor.errors import AnomalyError, ExportError, GradientError, JitError
-from uop_tensor.exporting import export
+from uop_tensor.exporting import Size, export
 from uop_tensor.graphs import plan
 from uop_tensor.scanning import scan
 from uop_tensor.tensor import Tensor
@@ -17,6 +17,7 @@ __all__ = [
     "Function",
     "GradientError",
     "JitError",
+    "Size",
     "Tensor",
     "dtypes",
     "export",

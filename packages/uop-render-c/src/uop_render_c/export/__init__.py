@@ -6,16 +6,18 @@ out the data. The kernels are the ones that the runtime would get, for the targe
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 
 import uop_ir
-from uop_ir import Graph, Port, Target, UopError
+from uop_ir import Graph, Port, Sizing, Target, UopError, Variant
 from uop_render_c import cpu
 from uop_render_c.abi import EXTRA_OPS, MOST_THREADS
 from uop_render_c.export.demo import demo
 from uop_render_c.export.interface import MARK, Interface, header
-from uop_render_c.export.source import Source
+from uop_render_c.export.sizes import declarations
+from uop_render_c.export.source import Part, Source
 from uop_render_c.export.weights import embedded, image, raw
 
 # Bytes in a vector register, and registers. "c11" is tiled like the narrowest, and then written
@@ -25,7 +27,7 @@ TARGETS |= {"avx512": (64, 32)}
 
 
 def export(
-    graph: Graph,
+    program: Graph | Sizing,
     ports: Sequence[Port],
     folder: Path,
     /,
@@ -36,17 +38,23 @@ def export(
     embed: bool,
 ) -> list[Path]:
     """Write `name.c`, `name.h`, the weights, the example inputs and a demo into `folder`."""
-    interface = Interface(name, ports, embed)
-    machine = _machine(target, threads)
-    plan, context, hazards = uop_ir.make_plan(graph, default_numerics="fast", target=machine)
-    source = Source(interface, plan, context, threads, vectors=target != "c11")
+    if isinstance(program, Sizing):
+        sizing, variants = program, program.variants
+    else:
+        sizing, variants = None, [Variant(program, ports, [port.shape for port in ports])]
+    interface, machine = Interface(name, ports, embed, sizing), _machine(target, threads)
+    made = [uop_ir.make_plan(v.graph, default_numerics="fast", target=machine) for v in variants]
+    context = made[0][1]
+    parts = [Part(v, plan, hazards) for v, (plan, _, hazards) in zip(variants, made, strict=True)]
+    source = Source(interface, parts, context, threads, vectors=target != "c11")
     weights = image(interface)
+    example = b"".join(struct.pack("<q", n) for n in sizing.example) if sizing else b""
     about = f"{context.numerics} numerics, target {target}, {threads} thread{'s' * (threads > 1)}"
     files: dict[str, str | bytes] = {
-        f"{name}.h": header(interface, source.arena_bytes, about),
-        f"{name}.c": source.text(hazards) + (embedded(interface, weights) if embed else ""),
+        f"{name}.h": header(interface, source.arena_bytes, about, declarations(interface)),
+        f"{name}.c": source.text() + (embedded(interface, weights) if embed else ""),
         f"{name}.weights": weights,
-        f"{name}.inputs": b"".join(map(raw, interface.inputs)),
+        f"{name}.inputs": example + b"".join(map(raw, interface.inputs)),
     }
     if interface.has_expected:
         files[f"{name}.outputs"] = b"".join(map(raw, interface.outputs))

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from string import Template
 
-from uop_ir import Port, UopError
+from uop_ir import Port, Sizing, UopError
 from uop_render_c.abi import fixed_source
 from uop_render_c.codegen.elementwise import element_of
 from uop_render_c.codegen.source import STANDARD_TYPES
@@ -44,38 +44,54 @@ def describe(port: Port) -> str:
     return f"{port.dtype} ({', '.join(map(str, port.shape))})"
 
 
+def _new_name(text: str, taken: set[str]) -> str:
+    stem = re.sub(r"[^a-z0-9]+", "_", text.lower()).strip("_")
+    word = stem = stem if stem[:1].isalpha() else f"w{stem}"
+    count = 1
+    while word in taken:
+        count += 1
+        word = f"{stem}_{count}"
+    taken.add(word)
+    return word
+
+
 class Interface:
     """The ports by role, each with a C name of its own in `names`."""
 
-    def __init__(self, name: str, ports: Sequence[Port], embed: bool) -> None:
+    def __init__(
+        self, name: str, ports: Sequence[Port], embed: bool, sizing: Sizing | None
+    ) -> None:
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or name.lower() in ("main", "uop"):
             raise UopError(
                 f"export: the name {name!r} must be a letter and then letters, digits or _, "
                 "and neither 'main' nor 'uop'"
             )
-        self.name, self.ports, self.embed = name, ports, embed
+        self.name, self.ports, self.embed, self.sizing = name, ports, embed, sizing
         self.inputs, self.outputs, weights = (
             [port for port in ports if port.role == role] for role in ("input", "output", "weight")
         )
         # The widest come first, so that no compiler puts padding between them.
         self.weights = sorted(weights, key=lambda port: -port.dtype.itemsize)
         self.has_expected = any(port.data is not None for port in self.outputs)
-        self.changed = {port.replaces for port in ports if port.replaces}
+        every = [port for variant in sizing.variants for port in variant.ports] if sizing else ports
+        self.changed = {port.replaces for port in every if port.replaces}
         self.names: dict[Port, str] = {}
         taken = {"tag", "padding", *_RESERVED.split()}
-        # A model called `in` or `out` has names that an argument could have too.
-        if re.match(r"(in|out)(_|$)", name):
-            taken |= {f"{name}_{word}" for word in ("weights", "run", "error", "embedded")}
+        # A model called `in`, `out` or `size` has names that an argument could have too.
+        if re.match(r"(in|out|size)(_|$)", name):
+            words = ("weights", "run", "error", "embedded", "shapes", "shapes_for")
+            taken |= {f"{name}_{word}" for word in words}
         for port in (*self.inputs, *self.outputs, *self.weights):
             prefix = {"input": "in_", "output": "out_"}.get(port.role, "")
-            stem = re.sub(r"[^a-z0-9]+", "_", prefix + port.name.lower()).strip("_")
-            word = stem = stem if stem[:1].isalpha() else f"w{stem}"
-            count = 1
-            while word in taken:
-                count += 1
-                word = f"{stem}_{count}"
-            taken.add(word)
-            self.names[port] = word
+            self.names[port] = _new_name(prefix + port.name, taken)
+        self.size_names = [_new_name(f"size_{x}", taken) for x in (sizing.ranges if sizing else ())]
+        self.size_params = [f"int64_t {word}" for word in self.size_names]
+
+    def changes_shape(self, port: Port) -> bool:
+        return self.sizing is not None and port in self.sizing.shapes
+
+    def type_text(self, port: Port) -> str:
+        return "at most " * self.changes_shape(port) + describe(port)
 
     @property
     def tag(self) -> int:
@@ -98,7 +114,7 @@ class Interface:
 
     def signature(self) -> str:
         constant = "const " * self.changed.isdisjoint(self.weights)
-        params = [f"{constant}{self.name}_weights *weights"]
+        params = [f"{constant}{self.name}_weights *weights", *self.size_params]
         for port in (*self.inputs, *self.outputs):
             constant = "const " * (port.role == "input" and port not in self.changed)
             params.append(f"{constant}{type_of(port)} *{self.names[port]}")
@@ -111,9 +127,10 @@ class Interface:
         return Template(fixed_source(template)).substitute(known | values)
 
 
-def header(interface: Interface, arena_bytes: int, about: str) -> str:
+def header(interface: Interface, arena_bytes: int, about: str, sizing: str) -> str:
     def note(port: Port) -> str:
-        return f"/* {describe(port)}{', updated by each call' * (port in interface.changed)} */"
+        updated = ", updated by each call" * (port in interface.changed)
+        return f"/* {interface.type_text(port)}{updated} */"
 
     sizes = []
     for port in (*interface.inputs, *interface.outputs):
@@ -134,6 +151,7 @@ def header(interface: Interface, arena_bytes: int, about: str) -> str:
         "export.h.in",
         about=about,
         sizes="\n".join(sizes),
+        sizing=sizing,
         fields="".join(f"{field}\n" for field in fields),
         arena_bytes=arena_bytes,
         weights_bytes=interface.weights_bytes,

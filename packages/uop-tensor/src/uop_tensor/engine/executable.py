@@ -53,8 +53,8 @@ class Executable:
     @staticmethod
     def of(walk: Walk, operands: Sequence[Value], overwrites: Overwrites = ()) -> Executable:
         with following() as origins:
-            lowered = _lowered(walk, operands)
-        executable = Executable(*lowered, origins, overwrites)
+            nodes = lowered(walk, operands)
+        executable = Executable(*nodes, origins, overwrites)
         if uop_ir.settings().detect_anomaly:
             executable.detector = _detector(walk, operands)
         return executable
@@ -95,8 +95,8 @@ class Executable:
 
 def graph_of(walk: Walk, operands: Sequence[Value]) -> Graph:
     with following() as origins:
-        lowered = _lowered(walk, operands)
-    return _graph(*lowered, origins)
+        nodes = lowered(walk, operands)
+    return _graph(*nodes, origins)
 
 
 def _graph(
@@ -114,7 +114,7 @@ def _graph(
         return replace(Graph.of(inputs, outputs, over), origins=origins)
 
 
-def _lowered(walk: Walk, operands: Sequence[Value]) -> tuple[list[UOp], list[UOp]]:
+def lowered(walk: Walk, operands: Sequence[Value]) -> tuple[list[UOp], list[UOp]]:
     params = params_for(operands)
     outputs = transform(walk.lower(params), lambda u: u.src[0] if u.op is Op.DETACH else None)
     return list(params.values()), outputs
@@ -122,5 +122,5 @@ def _lowered(walk: Walk, operands: Sequence[Value]) -> tuple[list[UOp], list[UOp
 
 def _detector(walk: Walk, operands: Sequence[Value]) -> Detector:
     with uop_ir.Origins().following() as origins:
-        inputs, outputs = _lowered(walk, operands)
+        inputs, outputs = lowered(walk, operands)
         return Detector(inputs, uop_ir.inline_calls(outputs), origins)

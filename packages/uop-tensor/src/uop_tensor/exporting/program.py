@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,18 @@ from uop_tensor.internal import adopt, peek
 from uop_tensor.tensor import Tensor
 
 Program = tuple[Graph, list[Port]]
+
+
+class Record(NamedTuple):
+    """A trace, with a port for each of its `operands` and then for each of its roots.
+
+    An operand that is a weight has an owner, the same in every trace, unless it is a constant.
+    """
+
+    walk: Walk
+    operands: list[Value]
+    ports: list[Port]
+    owners: list[Hashable]
 
 
 def program_of(function: Callable[..., Any], examples: Sequence[Any]) -> Program:
@@ -74,11 +86,26 @@ def _put_back(*watchers: Watcher) -> None:
 
 
 def _program(function: Callable[..., Any], examples: Sequence[Any], watcher: Watcher) -> Program:
+    record = record_of(function, examples, watcher)
+    return graph_of(record.walk, record.operands), record.ports
+
+
+def arguments_of(
+    function: Callable[..., Any], examples: Sequence[Any]
+) -> tuple[list[Any], list[tuple[str, Tensor]]]:
+    """Copies of the examples, and the tensors in those, with their names."""
     args = [map_leaves(x, _fresh) for x in examples]
     named = zip(parameter_names(function, len(args)), args, strict=True)
-    inputs = [(n, x) for name, arg in named for n, x in leaves(arg, name) if isinstance(x, Tensor)]
-    roots = [function, *args]
-    trace, results = _trace(partial(watcher.run, function), args, [x for _, x in inputs])
+    found = (entry for name, arg in named for entry in leaves(arg, name))
+    return args, [(name, x) for name, x in found if isinstance(x, Tensor)]
+
+
+def record_of(
+    function: Callable[..., Any], examples: Sequence[Any], watcher: Watcher | None = None
+) -> Record:
+    args, inputs = arguments_of(function, examples)
+    roots, run = [function, *args], partial(watcher.run, function) if watcher else function
+    trace, results = _trace(run, args, [x for _, x in inputs])
     reach = Reach(roots)
     _check_repeatable(trace, reach)
 
@@ -92,13 +119,16 @@ def _program(function: Callable[..., Any], examples: Sequence[Any], watcher: Wat
         raise ExportError("export: the function returns no tensor, and changes none")
     walk = Walk([*values, *checked])
 
+    lifted = {id(tensor): key for key, (_, tensor) in trace.lifted.items()}
     given: dict[Value, Port] = {}
+    owners: dict[Value, Hashable] = {}
     for x in trace.outsiders:
         if x.position < len(inputs):
             name = inputs[x.position][0]
             given[x.placeholder] = Port("input", name, *x.placeholder.type, peek(x.tensor))
         elif x.assigned or x.placeholder in walk.inputs:
             name = names.get(id(x.tensor)) or "weight"
+            owners[x.placeholder] = lifted.get(id(x.tensor), id(x.tensor))
             given[x.placeholder] = Port("weight", name, *x.placeholder.type, peek(x.tensor))
     for value in walk.inputs:
         if value not in given:
@@ -109,7 +139,7 @@ def _program(function: Callable[..., Any], examples: Sequence[Any], watcher: Wat
         *(Port("hidden", "", *x.placeholder.type, replaces=given[x.placeholder]) for x in updated),
         *(Port("hidden", "", *value.type) for value in checked),
     ]
-    return graph_of(walk, list(given)), ports
+    return Record(walk, list(given), ports, [*map(owners.get, given)])
 
 
 def _fresh(x: Any) -> Any:
