@@ -259,6 +259,19 @@ def test_filling_a_tensor_row_by_row_is_linear_work():
     assert work(100, True) <= 15 * work(10, True)
 
 
+def test_the_gradient_of_a_chain_of_updates_is_linear_work():
+    def gradient(n):
+        x, row = Tensor.zeros(n, 64), data(1, 64, requires_grad=True)
+        for i in range(n):
+            x = x.update_slice(row * i, i)
+        x.square().sum().backward()
+        return row
+
+    row = gradient(20)
+    assert operations(plan(gradient(40).grad)) <= 2.1 * operations(plan(row.grad))
+    np.testing.assert_allclose(row.grad.numpy(), 2 * 2470 * row.numpy(), rtol=1e-5)
+
+
 def test_an_earlier_link_of_a_chain_can_still_be_read():
     x, expected, seen = Tensor.zeros(4, 8) * 1, np.zeros((4, 8)), []
     for i in range(4):

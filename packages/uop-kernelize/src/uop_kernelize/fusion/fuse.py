@@ -83,6 +83,7 @@ class _Fuser:
         writes = (u.src for u in order if u.op is Op.AFTER and u.src[1] not in last)
         self.overwritten = {version: self.position[effect] for version, effect in writes}
         self.stored = dict.fromkeys([*outputs_of(order), *last.values()], "it is an output")
+        self.updates = {unreshaped(u.src[0]): u for u in order if u.op is Op.UPDATE}
         self.slices = Counter(key for key in map(_slice_key, order) if key)
         self.unpacked = unpacked(order)
         self.estimates = self._estimate()
@@ -120,6 +121,8 @@ class _Fuser:
             return self._fold_reason(sites)
         if node.op is Op.LOAD and self._is_overwritten(node, sites):
             return "its memory is overwritten before its last use"
+        if node.op in (Op.SHRINK, Op.INDEX) and self._outlives_its_source(node, sites):
+            return "it is a small part of a value that is then updated in place"
         repeated = any(site.repeated for site in sites)
         computed_again = repeated or _places(sites) > 1
         if computed_again and self.slices[_slice_key(node)] >= MANY_SLICES:
@@ -138,6 +141,11 @@ class _Fuser:
     def _is_overwritten(self, load: UOp, sites: list[Site]) -> bool:
         deadline = self.overwritten.get(version_of(load.src[0]), len(self.order))
         return any(self.position[site.root] > deadline for site in sites)
+
+    def _outlives_its_source(self, part: UOp, sites: list[Site]) -> bool:
+        update = self.updates.get(unreshaped(part.src[0]))
+        is_small = update is not None and part.size <= update.src[1].size
+        return is_small and any(site.root is not update for site in sites)
 
     def _cost_reason(self, node: UOp, sites: list[Site]) -> str | None:
         """Why a value that would be computed more than once is better read back, if it is."""

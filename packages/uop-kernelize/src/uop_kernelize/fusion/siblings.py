@@ -27,9 +27,10 @@ MAX_PRODUCT_STREAMS = 5
 
 def merge_siblings(steps: list[Step], blocks: Blocks, budget: Budget) -> list[Step]:
     """The steps, merged where they can be, and without the stores that nobody reads any more."""
+    updated = set(blocks.updated.values())
     # Elementwise steps join each other first, so that a fold takes all of a pass or none of it.
     for with_folds in (False, True):
-        steps = merge_greedily(steps, partial(_join, blocks, budget, with_folds))
+        steps = merge_greedily(steps, partial(_join, blocks, updated, budget, with_folds))
     return without_dead_stores(steps, blocks)
 
 
@@ -64,7 +65,7 @@ def dense_digits(index: UOp, axes: tuple[UOp, ...]) -> dict[UOp, int] | None:
 
 
 def _join(
-    blocks: Blocks, budget: Budget, with_folds: bool, first: Step, second: Step
+    blocks: Blocks, updated: set[UOp], budget: Budget, with_folds: bool, first: Step, second: Step
 ) -> Step | None:
     producer, consumer = first.work, second.work
     if not (isinstance(producer, Nest) and isinstance(consumer, Nest)):
@@ -73,6 +74,8 @@ def _join(
         return None
     if not blocks.staged.keys().isdisjoint(first.writes):  # its readers find it as it is stored
         return None
+    if not updated.isdisjoint(first.reads) and first.nodes[-1].op in (Op.SHRINK, Op.INDEX):
+        return None  # This part is saved early, so that its block can be updated in place.
     folds = bool(producer.term) + bool(consumer.term)
     if volume(producer.axes) != volume(consumer.axes) or folds > with_folds:
         return None
