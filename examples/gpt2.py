@@ -6,6 +6,7 @@ from pretrained import (
     check_weights,
     model_config,
     model_weights,
+    start_writing,
     text_arguments,
     write,
 )
@@ -66,4 +67,5 @@ class GPT2:
 
 if __name__ == "__main__":
     args = text_arguments(__doc__, NAME, "The meaning of life is").parse_args()
-    write(GPT2(args.model), args, args.prompt, echo=True)
+    model, tokenizer = GPT2(args.model), start_writing(args)
+    write(model, args, tokenizer, tokenizer.encode(args.prompt).ids, echo=args.prompt)

@@ -14,8 +14,8 @@ import numpy as np
 from uop_tensor import Tensor, jit, nn
 
 STARTED = time.perf_counter()
-# A prompt of more tokens is worth compiling a second plan for, which reads it in one pass.
-LONG_PROMPT = 100
+# Each size of a prompt or of a cache has a plan, so sizes are rounded up, from these on.
+SHORTEST_PROMPT, SMALLEST_CACHE = 64, 512
 
 
 def model_file(model, name):
@@ -77,11 +77,20 @@ def check_weights(weights, needed, allowed):
 
 
 class Cache:
-    """One layer's keys and values for `length` positions. Its shape is fixed, so its plan is."""
+    """One layer's keys and values, with room for `length` positions.
+
+    Nobody else holds them, so they are updated in place. Attention stops where its mask does. So a
+    token costs by the positions that are filled, and not by the room.
+    """
 
     def __init__(self, heads, length, width):
-        empty = np.zeros((heads, length, width), np.float32)
-        self.keys, self.values = Tensor(empty), Tensor(empty)
+        self.keys, self.values = (Tensor.zeros(heads, length, width) for _ in range(2))
+
+    def grow(self, length):
+        self.keys, self.values = (
+            Tensor(np.pad(x.numpy(), [(0, 0), (0, length - x.shape[1]), (0, 0)]))
+            for x in (self.keys, self.values)
+        )
 
     def attend(self, q, k, v, start):
         """Store `k` and `v` from position `start` on, and let each query see up to its own.
@@ -97,39 +106,72 @@ class Cache:
         return out.transpose(0, 1).flatten(1)
 
 
+def room_for(length):
+    return max(1 << (length - 1).bit_length(), SMALLEST_CACHE)
+
+
 class Generator:
-    """Continues prompts, up to `length` tokens in all. The position is data, so one plan serves."""
+    """Continues a text, and remembers it from call to call. Its caches start with `room` positions.
 
-    def __init__(self, model, length, temperature=0.0):
-        caches = model.new_caches(length)
+    The position is data, so one plan makes every token, and one reads each rounded size of prompt.
+    """
 
-        @jit
-        def read(ids):
-            model(ids, Tensor(0), caches)
+    def __init__(self, model, room, temperature=0.0):
+        self.model, self.room = model, min(room, model.context)
+        self.caches = caches = model.new_caches(self.room)
+        self.forget()
 
-        @jit
-        def next_token(ids, start):
-            logits = model.logits(model(ids, start, caches)[-1:])
+        def choose(hidden):
+            logits = model.logits(hidden)
             if temperature:
                 return (logits / temperature).softmax().multinomial(1)[0]
             return logits.argmax()
 
-        self.read, self.next_token = read, next_token
+        @jit
+        def after_prompt(ids, start, last):
+            return choose(model(ids, start, caches).narrow(0, last, 1))
+
+        @jit
+        def after_token(ids, start):
+            return choose(model(ids, start, caches))
+
+        self.after_prompt, self.after_token = after_prompt, after_token
+
+    def forget(self):
+        self.position = 0  # how many tokens the caches hold
+        self.unread = []  # the token that was made last, which the model has not seen yet
+
+    def fits(self, prompt, count):
+        return self.position + len(self.unread) + len(prompt) + count <= self.model.context
 
     def __call__(self, prompt, count):
-        """Yield `count` token ids."""
-        done = len(prompt) - 1 if len(prompt) > LONG_PROMPT else 0
-        if done:
-            self.read(Tensor(prompt[:done]))
-        ids = list(prompt)
-        for position in range(done, len(prompt) - 1 + count):
-            token = self.next_token(Tensor([ids[position]]), Tensor(position)).item()
-            if position == len(ids) - 1:
-                ids.append(token)
-                yield token
+        """Add `prompt` to the text, and yield `count` token ids that follow."""
+        self.unread = [*self.unread, *prompt]
+        for _ in range(count):
+            self.unread = [self.read(self.unread)]
+            yield self.unread[0]
+
+    def read(self, ids):
+        """Put `ids` in the caches, in one pass, and give the token that comes next."""
+        # The sizes are 64, 128, 192, 256, 384, 512 and so on. No token sees the padding after it.
+        grain = max(SHORTEST_PROMPT, (1 << (len(ids) - 1).bit_length()) // 4)
+        size = len(ids) + -len(ids) % grain if len(ids) > 1 else 1
+        size = max(min(size, self.model.context - self.position), len(ids))
+        if self.position + size > self.room:
+            self.room = min(room_for(self.position + size), self.model.context)
+            for cache in self.caches:
+                cache.grow(self.room)
+        padded, start = Tensor(ids + [0] * (size - len(ids))), Tensor(self.position)
+        if len(ids) == 1:
+            token = self.after_token(padded, start)
+        else:
+            token = self.after_prompt(padded, start, Tensor(len(ids) - 1))
+        self.position += len(ids)
+        return token.item()
 
     def rates(self, prompt, count):
         """The tokens a second at which it reads and writes. Call it once all is compiled."""
+        self.forget()
         start, times = time.perf_counter(), [time.perf_counter() for _ in self(prompt, count)]
         return {
             "prompt_tokens_s": len(prompt) / (times[0] - start) if times else None,
@@ -139,7 +181,7 @@ class Generator:
 
 def generate(model, prompt, count, temperature=0.0):
     """Yield `count` token ids."""
-    return Generator(model, len(prompt) + count, temperature)(prompt, count)
+    return Generator(model, room_for(len(prompt) + count), temperature)(prompt, count)
 
 
 def text_arguments(description, model, prompt):
@@ -153,32 +195,43 @@ def text_arguments(description, model, prompt):
     return parser
 
 
-def write(model, args, prompt, echo):
-    """Print the continuation of `prompt` as it comes, and then the speed on stderr."""
+def start_writing(args):
+    """Check the arguments and seed the sampling. Gives the model's tokenizer."""
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(model_file(args.model, "tokenizer.json")))
-    ids = tokenizer.encode(prompt).ids or [model.config["bos_token_id"]]
-    if not (args.temperature >= 0 and args.seed >= 0):
-        sys.exit("error: --temperature and --seed cannot be negative")
-    if not 0 <= args.tokens <= model.context - len(ids):
-        sys.exit(f"error: the prompt has {len(ids)} tokens; with --tokens, {model.context} at most")
+    if not (args.temperature >= 0 and args.seed >= 0 and args.tokens >= 0):
+        sys.exit("error: --temperature, --seed and --tokens cannot be negative")
     Tensor.manual_seed(args.seed)
-    print(prompt if echo else "", end="", flush=True)
+    return Tokenizer.from_file(str(model_file(args.model, "tokenizer.json")))
+
+
+def print_tokens(tokens, tokenizer, config):
+    """Print tokens as they come, up to one that ends the text. Gives the time of each."""
     pending, times = [], []
-    generator = Generator(model, len(ids) + args.tokens, args.temperature)
-    for token in generator(ids, args.tokens):
+    for token in tokens:
         times.append(time.perf_counter())
-        if token in np.ravel(model.config["eos_token_id"]):  # some models have several
+        if token in np.ravel(config["eos_token_id"]):  # some models have several
             break
         pending.append(token)
         text = tokenizer.decode(pending)
         if not text.endswith("\N{REPLACEMENT CHARACTER}"):  # a character may span several tokens
             print(text, end="", flush=True)
             pending = []
-    print(tokenizer.decode(pending))
-    if len(times) > 1:
-        print(f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s", file=sys.stderr)
+    print(tokenizer.decode(pending), flush=True)
+    return times
+
+
+def write(model, args, tokenizer, ids, echo=""):
+    """Print `echo`, the continuation of `ids` as it comes, and then the speed on stderr."""
+    ids = ids or [model.config["bos_token_id"]]
+    generator = Generator(model, room_for(len(ids) + args.tokens), args.temperature)
+    if not generator.fits(ids, args.tokens):
+        sys.exit(f"error: the prompt has {len(ids)} tokens; with --tokens, {model.context} at most")
+    print(echo, end="", flush=True)
+    times = print_tokens(generator(ids, args.tokens), tokenizer, model.config)
+    if len(times) > 2:  # The second token waits for its plan.
+        print(f"{(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s", file=sys.stderr)
     if args.json:  # The rates come from a second run, which compiles nothing.
         first = {"first_token_s": times[0] - STARTED if times else None}
+        generator.rates(ids, min(args.tokens, 2))
         print(json.dumps(first | generator.rates(ids, args.tokens)))

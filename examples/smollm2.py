@@ -1,14 +1,23 @@
-"""Ask SmolLM2-135M-Instruct: python examples/smollm2.py --prompt "What is a compiler?" """
+"""Ask SmolLM2-135M-Instruct a question, or with --chat, hold a conversation with it.
 
+python examples/smollm2.py --prompt "What is a compiler?"
+"""
+
+import contextlib
+import itertools
+import sys
 from functools import partial
 
 import numpy as np
 from pretrained import (
     Cache,
+    Generator,
     check_config,
     check_weights,
     model_config,
     model_weights,
+    print_tokens,
+    start_writing,
     text_arguments,
     write,
 )
@@ -16,10 +25,9 @@ from pretrained import (
 from uop_tensor import Tensor, nn
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHAT = (
-    "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
-    "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-)
+SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+QUESTION = "What is a compiler?"
+CHAT_ROOM = 2048  # positions. A longer conversation doubles its caches, and compiles for that.
 PROJECTIONS = [f"self_attn.{part}_proj" for part in "qkvo"]
 PROJECTIONS += [f"mlp.{part}_proj" for part in ("gate", "up", "down")]
 NORMS = ["input_layernorm", "post_attention_layernorm"]
@@ -114,10 +122,61 @@ class SmolLM2:
         return self.linear(self.head, self.norm("norm", x))
 
 
+class ChatFormat:
+    """The tokens of a conversation. A marker in what the user types stays text."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+        self.start, self.end = self.encode("<|im_start|>"), self.encode("<|im_end|>")
+        self.opening = tokenizer.encode("<|im_start|>").ids + self.encode(f"system\n{SYSTEM}")
+        tokenizer.encode_special_tokens = True
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def turn(self, text, last):
+        """What follows the tokens `last` to ask `text`. With none, the conversation begins."""
+        between = self.end + self.encode("\n") + self.start
+        ids = between + self.encode(f"user\n{text}") + between + self.encode("assistant\n")
+        if not last:
+            return self.opening + ids
+        return ids[len(last) :] if last == self.end else ids  # An answer may have been cut short.
+
+
+def typed_lines():
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> " if sys.stdin.isatty() else "")
+
+
+def converse(model, args, tokenizer, lines):
+    """Answer each line. The caches keep the conversation, so only what is new is read."""
+    generator, chat = Generator(model, CHAT_ROOM, args.temperature), ChatFormat(tokenizer)
+    for line in filter(str.strip, lines):
+        if not generator.fits(chat.turn(line, generator.unread), args.tokens):
+            print(f"past {model.context} tokens: the conversation starts anew", file=sys.stderr)
+            generator.forget()
+        if generator.fits(ids := chat.turn(line, generator.unread), args.tokens):
+            print_tokens(generator(ids, args.tokens), tokenizer, model.config)
+        else:
+            print(f"error: {len(ids)} tokens and --tokens are too many", file=sys.stderr)
+
+
 if __name__ == "__main__":
-    parser = text_arguments(__doc__, NAME, "What is a compiler?")
-    parser.add_argument("--raw", action="store_true", help="continue the prompt; do not answer it")
+    parser = text_arguments(__doc__, NAME, None)
+    manner = parser.add_mutually_exclusive_group()
+    manner.add_argument("--raw", action="store_true", help="continue the prompt; do not answer it")
+    manner.add_argument("--chat", action="store_true", help="go on to answer each line of input")
     parser.add_argument("--weights", choices=BITS, default="bf16", help="how to keep the weights")
     args = parser.parse_args()
-    prompt = args.prompt if args.raw else CHAT.format(args.prompt)
-    write(SmolLM2(args.model, args.weights), args, prompt, echo=args.raw)
+    if args.chat and (args.json or args.tokens < 1):
+        parser.error("--chat takes no --json, and needs --tokens of 1 or more")
+    model, tokenizer = SmolLM2(args.model, args.weights), start_writing(args)
+    prompt = QUESTION if args.prompt is None else args.prompt
+    if args.chat:
+        with contextlib.suppress(KeyboardInterrupt):
+            converse(model, args, tokenizer, itertools.chain([args.prompt or ""], typed_lines()))
+    elif args.raw:
+        write(model, args, tokenizer, tokenizer.encode(prompt).ids, echo=prompt)
+    else:
+        write(model, args, tokenizer, ChatFormat(tokenizer).turn(prompt, []))

@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from uop_ir.driver import compiled
 from uop_tensor import Tensor, nn
 
 TABLE = np.random.default_rng(4).standard_normal((3, 2)).astype(np.float32)
@@ -49,6 +50,23 @@ def test_the_llama_example_uses_biases_stretched_positions_and_shards(tmp_path, 
     want = TABLE + shares / shares.sum(1, keepdims=True) @ (h + (bias or 0))
     hidden = model(Tensor([0, 1, 2]), Tensor(0), model.new_caches(3))
     np.testing.assert_allclose(hidden.numpy(), want, atol=1e-4)
+
+
+def test_a_generator_keeps_its_cache_and_reads_each_prompt_in_one_pass(tmp_path, monkeypatch):
+    pretrained = importlib.import_module("pretrained")
+    monkeypatch.setattr(pretrained, "SMALLEST_CACHE", 128)
+    head = {"lm_head.weight": TABLE[::-1] * np.float32([1, -1])}
+    model = llama(tmp_path, {"max_position_embeddings": 200}, head)
+    generator, text, runs = pretrained.Generator(model, 128), [], []
+    monkeypatch.setattr(compiled, "OBSERVERS", [lambda program, _: runs.append(program)])
+    for length in (2, 5, 17, 30, 45):  # The caches grow for the last.
+        prompt = np.random.default_rng(length).integers(3, size=length).tolist()
+        text += prompt + list(generator(prompt, 3))
+    assert len(runs) == 5 * 3 and len(set(runs[:12])) == 2 and generator.room == 200
+    whole = model.new_caches(len(text) - 1)
+    assert model.logits(model(Tensor(text[:-1]), Tensor(0), whole))[-1].argmax().item() == text[-1]
+    kept = generator.caches[0].keys[:, : len(text) - 1]
+    np.testing.assert_allclose(kept.numpy(), whole[0].keys.numpy(), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The pretrained examples against transformers and PyTorch, on the real weights."""
 
 import importlib
+import io
 import runpy
 import sys
 from pathlib import Path
@@ -52,16 +53,32 @@ def test_language_model(name, kind, monkeypatch, capsys, record_property):
     record_property("logit_error", check_logits(logits, want_logits))
 
     with monkeypatch.context() as patch:
-        if name == "gpt2":  # both ways of reading a prompt: the script below takes the other
-            patch.setattr(pretrained, "LONG_PROMPT", 0)
         tokens = pretrained.generate(ours, ids, 32)
-        first = next(tokens)
+        first = next(tokens), next(tokens)  # one plan reads the prompt, and another each token
         patch.setattr(uop_ir, "compile", lambda *_, **__: pytest.fail("compiled again"))
-        assert [*ids, first, *tokens] == want
+        assert [*ids, *first, *tokens] == want
 
     flags = ["--prompt", PROMPT, "--tokens", 32, "--temperature", 0]
     run_script(name, *flags, *(["--raw"] if name == "smollm2" else []), monkeypatch=monkeypatch)
     assert capsys.readouterr().out == tokenizer.decode(want) + "\n"
+
+
+def test_a_conversation_agrees_with_transformers(monkeypatch, capsys):
+    transformers = pytest.importorskip("transformers")
+    name = importlib.import_module("smollm2").NAME
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    lines, messages = ["Hello! My name is Ada.", "Name three planets.", "Who am I?"], []
+    for line in lines:
+        messages.append({"role": "user", "content": line})
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        prompt = tokenizer(text, return_tensors="pt")
+        ids = theirs.generate(**prompt, max_new_tokens=16, do_sample=False)[0]
+        answer = tokenizer.decode(ids[prompt.input_ids.shape[1] :], skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": answer})
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    run_script("smollm2", "--chat", "--tokens", 16, "--temperature", 0, monkeypatch=monkeypatch)
+    assert capsys.readouterr().out == "".join(f"{said['content']}\n" for said in messages[1::2])
 
 
 def torch_resnet18(weights, x):
