@@ -26,7 +26,7 @@ SNAPSHOT = Path(__file__).with_name("public_surface.json")
 PACKAGES = SNAPSHOT.parent.parent / "packages"
 MODULES = [
     *("uop_ir", "uop_ir.cli", "uop_ir.expander", "uop_ir.fuzz", "uop_ir.rewrite"),
-    *("uop_kernelize", "uop_render_c", "uop_data"),
+    *("uop_kernelize", "uop_render_c", "uop_data", "uop_onnx", "uop_onnx.backend"),
     *("uop_tensor", "uop_tensor.nn", "uop_tensor.distributed"),
 ]
 # Public, but in no `__all__`: `import *` would hide the builtin of the same name.
@@ -122,6 +122,9 @@ def surface():
     for verb in cli._verbs():
         cli._load(verb).add_arguments(parser := argparse.ArgumentParser())
         found |= flags(f"uop {verb}", parser)
+    for verb in cli._onnx_verbs("run"):
+        cli._load(verb, is_onnx=True).add_arguments(parser := argparse.ArgumentParser())
+        found |= flags(f"uop {verb} MODEL.onnx", parser)
     return found
 
 

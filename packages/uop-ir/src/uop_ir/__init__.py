@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from uop_ir.driver.disk_cache import DiskCache
     from uop_ir.driver.pipeline import compile as compile
     from uop_ir.driver.pipeline import make_plan
+    from uop_ir.driver.profiling import profiling
     from uop_ir.driver.stopwatch import fastest
     from uop_ir.driver.toolchain import CCompiler, c_compiler
     from uop_ir.dtype import DType, Scalar, dtypes
@@ -138,6 +139,7 @@ __all__ = [
     "may_wrap",
     "options",
     "parse",
+    "profiling",
     "record_rewrites",
     "replacing",
     "run_order",
@@ -162,6 +164,7 @@ _NAMES_BY_MODULE = {
     "driver.compiled": "Compiled KernelTime",
     "driver.disk_cache": "DiskCache",
     "driver.pipeline": "compile make_plan",
+    "driver.profiling": "profiling",
     "driver.stopwatch": "fastest",
     "driver.toolchain": "CCompiler c_compiler",
     "dtype": "DType Scalar dtypes",

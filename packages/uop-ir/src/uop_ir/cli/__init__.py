@@ -2,7 +2,7 @@
 
 A verb is a module, registered in the entry-point group `uop.commands`. Its docstring is its help,
 `add_arguments(parser)` declares its flags, and `run(args)` returns the exit status. Only the
-chosen verb is imported.
+chosen verb is imported. Given an `.onnx` file, the verb comes from `uop.commands.onnx` instead.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ _OURS = {
     "doctor": "uop_ir.cli.doctor",
     **{v: f"uop_ir.course.verbs.{v}" for v in ("explain", "lab", "check", "ladder", "grade")},
 }
+# The first such file says what a command is about. A later one may be a script's own argument.
+_SUBJECTS = (".onnx", ".uir", ".py", ".safetensors")
 _HELP = """\
 usage: uop [--version] COMMAND [ARGUMENTS]
 
@@ -36,7 +38,7 @@ An ML compiler: from graphs to kernels to C.
 commands:
 {}
 
-`uop COMMAND --help` tells more. For example:
+`uop COMMAND --help` tells more, and `uop run MODEL.onnx --help` is about ONNX. For example:
 
     echo '%t = assert 1 1' | uop run -\
 """
@@ -80,25 +82,40 @@ def _dispatch(argv: list[str]) -> int:
     if name == "--version":
         print(_versions())
         return 0
-    verb = _load(name)
+    subject = next((word for word in map(str.lower, rest) if word.endswith(_SUBJECTS)), "")
+    is_onnx = subject.endswith(".onnx")
+    verb = _load(name, is_onnx)
     parser = argparse.ArgumentParser(
         prog=f"uop {name}",
         description=verb.__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     verb.add_arguments(parser)
-    return int(verb.run(parser.parse_args(rest)))
+    parse = parser.parse_intermixed_args if is_onnx else parser.parse_args  # inputs follow flags
+    return int(verb.run(parse(rest)))
+
+
+def _registered(group: str) -> dict[str, str]:
+    from importlib.metadata import entry_points  # slow, and our own verbs do without it
+
+    return dict(sorted((entry.name, entry.module) for entry in entry_points(group=group)))
 
 
 def _verbs() -> dict[str, str]:
-    from importlib.metadata import entry_points  # slow, and our own verbs do without it
-
-    others = sorted((entry.name, entry.module) for entry in entry_points(group="uop.commands"))
-    return _OURS | dict(others) | _OURS
+    return _OURS | _registered("uop.commands") | _OURS
 
 
-def _load(name: str) -> ModuleType:
-    verbs = _OURS if name in _OURS else _verbs()
+def _onnx_verbs(name: str) -> dict[str, str]:
+    verbs = _registered("uop.commands.onnx")
+    if not verbs:
+        raise UopError('an .onnx file needs uop-onnx; from a clone, pip install ".[onnx]"')
+    if name not in verbs:
+        raise UopError(f"`uop {name}` takes no .onnx file; try one of {', '.join(verbs)}")
+    return verbs
+
+
+def _load(name: str, is_onnx: bool = False) -> ModuleType:
+    verbs = _onnx_verbs(name) if is_onnx else _OURS if name in _OURS else _verbs()
     if name not in verbs:
         from difflib import get_close_matches
 

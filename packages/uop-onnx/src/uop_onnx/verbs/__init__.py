@@ -1,0 +1,1 @@
+"""What `uop run`, `bench`, `explain` and `export` do when they are given an `.onnx` file."""

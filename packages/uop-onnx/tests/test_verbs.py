@@ -1,0 +1,108 @@
+"""`uop run`, `bench`, `explain` and `export`, on an `.onnx` file."""
+
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models import network, normal, proto
+
+import uop_onnx
+from uop_ir import cli
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(network(), "net.onnx")
+    np.save("x.npy", normal(3, 2, 2))
+    np.savez("x.npz", x=normal(3, 2, 2))
+
+
+def uop(line):
+    return cli.main(line.split())
+
+
+@pytest.mark.parametrize("inputs", ["x.npy", "x=x.npy", "x.npz", "--input x.npz"])
+def test_run_reads_and_writes_numpys_files(inputs, capsys):
+    assert uop(f"run net.onnx -o y.npz {inputs}") == 0
+    logits = uop_onnx.load("net.onnx")(normal(3, 2, 2)).logits.numpy()
+    np.testing.assert_array_equal(np.load("y.npz")["logits"], logits)
+    assert f"output logits: f32 (3, 3) = {logits[0, 0]:g} " in capsys.readouterr().out
+
+
+def test_random_inputs_follow_the_seed(capsys):
+    printed = []
+    for flags in ("--size batch=3", "--size x=3,2,2", "--size batch=3 --seed 1"):
+        assert uop(f"run {flags} net.onnx") == 0
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] != printed[2] and "input  x: f32 (3, 2, 2)" in printed[0]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("run absent.onnx", "absent.onnx: No such file"),
+        ("run net.onnx y=x.npy", "no input 'y'; it takes x"),
+        ("run net.onnx x.npy x.npy", "no input left for x.npy"),
+        ("run net.onnx x.npy x.npz", "'x' is given twice"),
+        ("run net.onnx net.onnx", "not a whole .npy or .npz file"),
+        ("run net.onnx --size rows=2", "no size or input 'rows'"),
+        ("run net.onnx --size batch=-2", "--size takes NAME=N"),
+        ("run net.onnx --size x=2,2", "has shape (2, 2)"),
+        ("run net.onnx -o y.npy", "must end in .npz"),
+        ("bench net.onnx --repeats 0", "1 or more"),
+        ("explain net.onnx -o net.onnx", "would replace net.onnx"),
+        ("simplify net.onnx", "try one of bench, explain, export, run"),
+    ],
+)
+def test_a_mistake_gets_one_line(line, words, capsys):
+    assert uop(line) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert words in message
+
+
+def test_a_scripts_own_argument_is_not_the_model(tmp_path):
+    lines = "import sys, uop_onnx", "uop_onnx.load(sys.argv[1])([[[1.0] * 2] * 2])[0].numpy()"
+    (tmp_path / "script.py").write_text("\n".join(lines))
+    assert uop("explain -o page.html script.py --args net.onnx") == 0
+    assert "script.py" in (tmp_path / "page.html").read_text()
+
+
+def test_bench_and_explain(capsys, tmp_path):
+    assert uop("bench net.onnx x.npy --repeats 2") == 0
+    printed = capsys.readouterr().out
+    assert "\ntotal " in printed and "kernels, best of 2\na call takes" in printed
+    assert uop("explain net.onnx x.npy") == 0
+    assert "tanh" in (tmp_path / "net.html").read_text()
+
+
+def built_and_run(folder):
+    subprocess.run("cc -O2 *.c -lm", shell=True, cwd=folder, check=True)
+    return subprocess.run("./a.out", cwd=folder, capture_output=True, text=True)
+
+
+def test_export_builds_alone_and_checks_itself(tmp_path):
+    assert uop("export net.onnx x.npy -o out") == 0
+    assert "const float *in_x" in (tmp_path / "out/model.h").read_text()
+    result = built_and_run("out")
+    assert "out_logits f32 (3, 3)" in result.stdout and "ok: the results match" in result.stdout
+    weights = tmp_path / "out/model.weights"
+    weights.write_bytes(weights.read_bytes()[:8] + bytes(8) + weights.read_bytes()[16:])
+    result = subprocess.run("./a.out", cwd="out", capture_output=True, text=True)
+    assert result.returncode == 1 and "but model.outputs has" in result.stderr
+
+
+def test_a_model_that_draws_and_quantises_is_exported(tmp_path):
+    text = """(float[40] x) => (uint8[40] q) {
+        noise = RandomNormalLike(x) y = Add(x, noise) q, scale, zero = DynamicQuantizeLinear(y) }"""
+    onnx.save(proto(text), "noisy.onnx")
+    assert uop("export noisy.onnx -o out") == 0
+    assert "exact numerics" in (tmp_path / "out/model.h").read_text()
+    assert "ok: the results match" in built_and_run("out").stdout
+
+
+def test_a_shape_that_depends_on_data_is_not_exported(capsys):
+    onnx.save(proto("(float[4] x) => (y) { [find] y = NonZero(x) }"), "find.onnx")
+    assert uop("export find.onnx -o out") == 2
+    assert "cannot be exported: node 'find' (NonZero) needs" in capsys.readouterr().err
