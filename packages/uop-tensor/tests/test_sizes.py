@@ -173,7 +173,7 @@ def attention_step(n):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("numerics", ["exact"])
+@pytest.mark.parametrize("numerics", ["exact", "fast"])
 def test_bits_do_not_depend_on_the_shapes_seen_before(numerics, forget):
     with uop_ir.options(numerics=numerics):
         alone = attention_step(37)

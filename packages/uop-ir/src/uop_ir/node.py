@@ -107,6 +107,13 @@ class UOp:
             follow(self, node)
         return node
 
+    def with_arg(self, arg: Any) -> UOp:
+        """The same operation with another argument."""
+        node = UOp(self.op, self.src, arg, self.dtype, self.shape)
+        if follow := FOLLOWERS.get(get_ident()):
+            follow(self, node)
+        return node
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -9,6 +9,8 @@ from uop_kernelize.fusion.correlate import correlate
 from uop_kernelize.fusion.fuse import fuse, kept_alone
 from uop_kernelize.fusion.group import group
 from uop_kernelize.fusion.images import lay_out_images
+from uop_kernelize.fusion.lengths import needed_lengths, take_lengths
+from uop_kernelize.fusion.orders import choose_orders
 from uop_kernelize.fusion.reassociate import reassociate
 from uop_kernelize.memory import plan_memory
 from uop_kernelize.nests.rangeify import rangeify
@@ -19,17 +21,21 @@ class Kernelizer:
 
     api_version = 1
     ops = ELEMENTWISE_OPS | {Op.IOTA, Op.FLIP, Op.CAT, Op.WINDOW, Op.FOLD, Op.GATHER, Op.UPDATE}
+    ops |= {Op.PREFIX, Op.REDUCE_PREFIX}
 
     def __call__(self, graph: Graph, context: Context, /) -> Plan:
         """Cut a shaped graph into kernels, and give each its loops and its memory."""
         budget = budget_for(context)
+        graph = take_lengths(graph)
         if budget.tiles:
             graph = correlate(graph, context)
             graph = lay_out_images(graph, context)
             graph = reassociate(graph, context)
+            graph = choose_orders(graph, context)
         order = run_order(graph)
-        stored = fuse(order, context)
-        steps, blocks = rangeify(graph, order, stored, kept_alone(stored))
+        needs = needed_lengths(order)
+        stored = fuse(order, context, needs)
+        steps, blocks = rangeify(graph, order, stored, kept_alone(stored), needs)
         groups = group(steps, blocks, context, budget)
         kernels = make_kernels(groups, blocks, stored, context)
         return plan_memory(kernels, blocks)

@@ -214,8 +214,8 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
         from uop_ir.lower.integers import widen_integers
 
         graph = remove_empty_values(widen_integers(graph))
-    if present & PREFIX_OPS and PREFIX_OPS - ops:
-        graph = lower_prefixes(graph)
+    if present & PREFIX_OPS:
+        graph = lower_prefixes(graph, keep_given=ops.issuperset(PREFIX_OPS))
     graph = graph.with_roots([root for root in simplify(graph.roots, context) if _matters(root)])
     graph = spare_buffers(graph, spared) if spared else graph
     present = _ops_in(graph.roots)

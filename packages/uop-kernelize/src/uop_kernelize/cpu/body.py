@@ -14,7 +14,17 @@ from uop_kernelize.cpu.schedules import Rows
 from uop_kernelize.cpu.scheduling import Scheduling, write_chore
 from uop_kernelize.cpu.writer import Body, Writer
 from uop_kernelize.fusion.rows import Tiling, row_axes, within_row
-from uop_kernelize.nests.nest import ZERO, Nest, extent, flatten, tidy_node, unflatten, volume
+from uop_kernelize.nests.nest import (
+    ZERO,
+    Nest,
+    extent,
+    flatten,
+    steps_for,
+    tidy_node,
+    unflatten,
+    volume,
+)
+from uop_kernelize.nests.reshaping import axis_limits
 
 
 class Job(NamedTuple):
@@ -75,7 +85,24 @@ def _tiles(
             if number == rows.prefetch:
                 nest = _with_hints(nest, job, rows, top, row, writer)
             body += masks.write(nest)
-    return writer.spread([period, tile], body, rows.tasks)
+    _limit_tiles(job, rows, first, period, tile, writer)
+    body = writer.spread([period, tile], body, rows.tasks)
+    writer.limits.clear()
+    return body
+
+
+def _limit_tiles(job: Job, rows: Rows, first: int, period: UOp, tile: UOp, writer: Writer) -> None:
+    """Leave out the tiles that no nest needs, so that the threads share only the others."""
+    outer, inner = set(), set()
+    for nest in job.nests:
+        limits, axes = axis_limits(nest), row_axes(nest, rows.rows)
+        lead, last = (limits.get(axis) for axis in (axes[0], axes[-1]))
+        outer.add(lead and steps_for(lead * volume(axes[1:]), rows.period))
+        is_period = last and extent(axes[-1]) == rows.period
+        inner.add(steps_for(last - first, rows.height) if last and is_period else None)
+    for axis, (count, *others) in ((period, outer), (tile, inner)):
+        if count and not others:
+            writer.limit(axis, count)
 
 
 def _scratch_for_a_tile(job: Job, rows: Rows, writer: Writer) -> dict[UOp, UOp]:

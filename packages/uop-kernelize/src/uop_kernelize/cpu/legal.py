@@ -79,8 +79,11 @@ def _squares(schedule: Squares, work: Problem) -> Reasons:
 def _passes(schedule: Passes, work: Problem) -> Reasons:
     if work.nest.term is None:
         yield "Passes is for a nest with a fold"
-    yield from _lanes_hold_outputs(schedule.lane, work)
-    yield from _fits(schedule.lane, schedule.lanes, work)
+    if schedule.lane is None and schedule.lanes * schedule.vectors * schedule.strips > 1:
+        yield "`lanes`, `vectors` and `strips` need a `lane`"
+    if schedule.lane is not None:
+        yield from _lanes_hold_outputs(schedule.lane, work)
+        yield from _fits(schedule.lane, schedule.lanes, work)
     yield from _unrolls(schedule.vectors)
 
 
@@ -89,14 +92,15 @@ def _partials(schedule: Partials, work: Problem) -> Reasons:
         yield "the lanes of Partials hold terms, so `lane` is an axis of the fold"
     if not work.may_reorder:
         yield "terms in the lanes change the order of the fold, which exact numerics forbid"
-    yield from _fits(schedule.lane, schedule.lanes * schedule.vectors, work)
     if schedule.row in work.fold_axes or (schedule.row is None and schedule.rows > 1):
         yield "`rows` are taken along `row`, which is an output axis"
     if schedule.row is not None:
         yield from _fits(schedule.row, schedule.rows, work)
     if schedule.prefetch and schedule.row is None:
         yield "`prefetch` fetches a band of rows, so it needs a `row`"
-    vectors = schedule.vectors
+    if schedule.across and (schedule.row is None or schedule.unroll):
+        yield "`across` puts a `row` in the lanes, and writes nothing out"
+    vectors = 0 if schedule.across else schedule.vectors
     if schedule.unroll:
         pairs = sum(work.sizes[axis] == 2 for axis in work.fold_axes if axis != schedule.lane)
         vectors = work.sizes[schedule.lane] // schedule.lanes * 2**pairs

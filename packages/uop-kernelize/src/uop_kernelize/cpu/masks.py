@@ -142,8 +142,10 @@ class MaskSkipper:
         return self._chore(Nest(axes, (cell.store(value),))), cell.load()
 
     def _up_to(self, limit: UOp, nest: Nest, axis: UOp) -> Body:
-        self.writer.limit(axis, limit)
-        return self.writer.shortened(self._write(nest, self.writer))
+        self.writer.is_masked = True
+        body = self._write(nest.limited([*nest.limits, (axis, limit)]), self.writer)
+        self.writer.is_masked = False
+        return body
 
     def _chore(self, nest: Nest) -> Body:
         return self.writer.chore(self.writer.layouts.apply(nest))

@@ -64,10 +64,11 @@ class Passes(Record):
     """For a long fold with outputs in the lanes, such as the sums of a matrix's columns.
 
     The lane axis is cut into `strips`. Each pass over a strip folds `depth` more terms into it,
-    `vectors` vectors at a time, so memory is read nearly in order.
+    `vectors` vectors at a time, so memory is read nearly in order. Where the fold's order has runs
+    of its own, a pass takes one of those. With no `lane`, each output is made alone.
     """
 
-    lane: str
+    lane: str | None
     lanes: int
     depth: int
     vectors: int = 1
@@ -84,6 +85,10 @@ class Partials(Record):
 
     `unroll` writes out the loop along the lane axis, with those of the fold's other axes that have
     only two steps. `prefetch` fetches the rows of a later band of outputs.
+
+    Two more fields keep the order of the terms too. With `rolled`, the loop over the vectors is not
+    written out. With `across`, it is the `rows` outputs that go in the lanes, and the partial
+    results wait in scratch: this suits terms that lie side by side along `row`.
     """
 
     lane: str
@@ -94,6 +99,8 @@ class Partials(Record):
     tasks: int = 1
     unroll: bool = False
     prefetch: bool = False
+    rolled: bool = False
+    across: bool = False
 
 
 @dataclass(frozen=True, repr=False)

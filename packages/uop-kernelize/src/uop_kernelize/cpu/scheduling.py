@@ -8,15 +8,17 @@ from typing import Any
 from uop_ir import StageError, stage, stage_name
 from uop_kernelize.cpu.choose import scheduler as ours
 from uop_kernelize.cpu.choose.elementwise import best_lane
-from uop_kernelize.cpu.emit.folds import emit_partials, emit_passes
 from uop_kernelize.cpu.emit.loops import emit_loops, emit_squares
+from uop_kernelize.cpu.emit.partials import emit_partials
+from uop_kernelize.cpu.emit.passes import emit_passes
 from uop_kernelize.cpu.emit.tiles import emit_tiles
 from uop_kernelize.cpu.legal import why_illegal
 from uop_kernelize.cpu.machine import is_tuned
 from uop_kernelize.cpu.schedules import Loops, Partials, Passes, Schedule, Squares, Tiles
 from uop_kernelize.cpu.work import Problem
 from uop_kernelize.cpu.writer import Body, Writer
-from uop_kernelize.nests.nest import Nest, coalesce, partition, refine
+from uop_kernelize.nests.nest import ZERO, Nest
+from uop_kernelize.nests.reshaping import axis_limits, coalesce, partition, refine
 
 # A nest is cut where its masks change, into at most so many parts, and so many nodes in all. The
 # edges of a padded image take nine parts; past that, the C compiler's time outweighs the masks'.
@@ -47,7 +49,9 @@ class Scheduling:
             schedule = self._theirs(work) or self._ours(work)
             self.lines.append(f"{work}: {schedule}")
             body += emit(work, schedule, writer)
-        return body
+            writer.limits.clear()
+        is_needed = axis_limits(nest).get(ZERO)
+        return body if is_needed is None or not writer.in_task else writer.when(is_needed, body)
 
     def _ours(self, work: Problem) -> Schedule:
         if not self.variant:
@@ -56,8 +60,11 @@ class Scheduling:
         return rivals[self.variant % len(rivals)]
 
     def _theirs(self, work: Problem) -> Schedule | None:
-        """The answer of a swapped scheduler, if there is one and it has one."""
-        if self.scheduler is ours.schedule:
+        """The answer of a swapped scheduler, if there is one and it has one.
+
+        It is not asked about pieces of unequal lengths, which only some schedules could take.
+        """
+        if self.scheduler is ours.schedule or work.nest.steering:
             return None
         try:
             schedule: Schedule | None = self.scheduler(work, work.context)
@@ -71,6 +78,8 @@ class Scheduling:
 
 
 def emit(work: Problem, schedule: Schedule, writer: Writer) -> Body:
+    for axis, count in axis_limits(work.nest).items():
+        writer.limit(axis, count)
     return _EMITTERS[type(schedule)](work, schedule, writer)
 
 
@@ -87,7 +96,7 @@ def _tidy_parts(nest: Nest, writer: Writer) -> list[Nest]:
         return [coalesce(nest, ids) if context.opt else nest]
     nest = refine(nest, ids)
     if nest.term is not None:
-        return [coalesce(nest, ids, keep_fold_order=True)]
+        return [coalesce(nest, ids)]
     if writer.layouts.open.intersection(nest.nodes):  # all the parts must agree on one layout
         nest = coalesce(nest, ids)
         nest = writer.layouts.settle(nest, best_lane(writer.problem(nest))[1])

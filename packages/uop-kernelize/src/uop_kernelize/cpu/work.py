@@ -9,6 +9,7 @@ from uop_ir import Context, Op, UOp
 from uop_kernelize.cpu.layout import Layouts
 from uop_kernelize.nests.access import strides
 from uop_kernelize.nests.nest import Nest, extent
+from uop_kernelize.nests.order import Way
 from uop_kernelize.nests.product import Product, Side
 
 
@@ -109,6 +110,16 @@ class Problem(Work):
     @property
     def has_threads(self) -> bool:
         return self.context.target.threads and not self.in_task
+
+    @property
+    def way(self) -> Way | None:
+        """How the graph has ordered the fold. With None, it takes its terms as the axes do."""
+        return self.nest.order and self.nest.order.way
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether that order adds each term to one total, in turn."""
+        return self.way in (Way.CHAIN, Way.RUNS) and not self.nest.has_runs
 
     @cached_property
     def product(self) -> Product:

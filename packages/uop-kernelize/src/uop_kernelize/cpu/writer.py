@@ -8,12 +8,24 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from uop_ir import AxisKind, Context, DType, Linear, Op, UOp, substitute
+from uop_ir import AxisKind, Context, DType, Linear, Op, UOp, substitute, toposort
 from uop_kernelize.cpu.boxes import box_shape
 from uop_kernelize.cpu.layout import Layouts
 from uop_kernelize.cpu.work import Problem
 from uop_kernelize.nests.cost import ceil_div
-from uop_kernelize.nests.nest import ZERO, Nest, extent, resolve, tidy_node, unflatten, volume
+from uop_kernelize.nests.nest import (
+    ZERO,
+    Nest,
+    digits,
+    extent,
+    least,
+    product_of,
+    resolve,
+    tidied,
+    tidy_node,
+    unflatten,
+    volume,
+)
 
 Body = list[UOp]
 
@@ -27,13 +39,12 @@ class Box(NamedTuple):
     """Some axes cut into equal boxes: `outer` counts the boxes, and `inner` walks one.
 
     `origin` gives each original axis in terms of those. If the sizes do not divide, the last box
-    overlaps the one before it by `overlap` steps of `inner[0]`.
+    overlaps the one before it.
     """
 
     outer: list[UOp]
     inner: list[UOp]
     origin: dict[UOp, UOp]
-    overlap: UOp = ZERO
 
 
 class Writer:
@@ -49,15 +60,17 @@ class Writer:
         self.context, self.layouts, self._write_chore = context, layouts, write_chore
         self.ids = itertools.count(FIRST_ID)
         self.in_task = False
+        self.is_masked = False  # whether a triangular mask has set one of the limits
         self.limits: dict[UOp, UOp] = {}
 
     def problem(self, nest: Nest) -> Problem:
         """What there is to know about a nest that is to run at this point of the kernel."""
-        return Problem(nest, self.context, self.layouts, self.in_task, bool(self.limits))
+        return Problem(nest, self.context, self.layouts, self.in_task, self.is_masked)
 
     def chore(self, nest: Nest) -> Body:
+        limits = [(axis, self.limits[axis]) for axis in nest.axes if axis in self.limits]
         with self.inside_task():
-            return self._write_chore(nest, self)
+            return self._write_chore(nest.limited(limits), self)
 
     def copy(self, axes: Sequence[UOp], store: UOp) -> Body:
         return self.chore(Nest(tuple(axis for axis in axes if axis is not ZERO), (store,)))
@@ -94,19 +107,29 @@ class Writer:
             return []
         return repeat([self.axis(tidy_node(flag.apply(Op.MIN, 1)))], body)
 
-    # ---- Loops that a mask cuts short
+    # ---- Loops that stop early
 
     def limit(self, axis: UOp, count: UOp) -> None:
         """Note that only the first `count` steps of an axis are needed; more do no harm."""
-        if axis is not ZERO:
-            self.limits[axis] = count
+        if axis is not ZERO and count.bounds[0] < extent(axis):
+            self.limits[axis] = least(count, self.limits.get(axis, count))
+
+    def needed(self, axis: UOp) -> UOp:
+        """How many steps of an axis to take: at least one, so that it can divide."""
+        whole = ZERO.like(extent(axis))
+        return tidied(least(self.limits.get(axis, whole), whole).maximum(1))
 
     def shortened(self, body: Body) -> Body:
-        """`body` with its loops cut at their limits, which are then forgotten."""
-        while self.limits:
-            axis, count = self.limits.popitem()
-            body = substitute(body, {axis: axis.with_src((count.apply(Op.MIN, axis.src[0]),))})
-        return body
+        """`body` with its own loops cut at their limits."""
+        if not self.limits:
+            return body
+        ends = toposort(body, lambda u: u.src[:-1] if u.op is Op.END else ())
+        looped = {u.src[-1] for u in ends if u.op is Op.END}
+        new: dict[UOp, UOp] = {}
+        for axis in filter(looped.__contains__, self.limits):  # a limit may use an earlier axis
+            count = least(self.limits[axis], axis.src[0])
+            new[axis] = axis.with_src(tuple(substitute([count], new)))
+        return substitute(body, new) if new else body
 
     # ---- Cutting axes up
 
@@ -127,40 +150,44 @@ class Writer:
         start = window_start(which, part, extent(axis))
         if axis in self.limits and part > FEW_STEPS:
             self.limit(inside, self.limits[axis] - start)
-        overlap = (Linear.of(which) * part - Linear.of(start)).node()
-        return Box(
-            [*axes[:cut], which], [inside, *axes[cut + 1 :]], {axis: start + inside}, overlap
-        )
-
-    def fold_steps(self, box: Box) -> tuple[list[UOp], dict[UOp, UOp]]:
-        """Loops over one box of a fold that skip its overlap, as a term must not count twice.
-
-        Also returns the box's inner axes in terms of those loops.
-        """
-        if box.overlap is ZERO:
-            return box.inner, {}
-        first, *others = box.inner
-        step = self.axis(tidy_node(-box.overlap + extent(first)))
-        if first in self.limits:
-            self.limit(step, self.limits[first] - box.overlap)
-        return [step, *others], {first: box.overlap + step}
+        return Box([*axes[:cut], which], [inside, *axes[cut + 1 :]], {axis: start + inside})
 
     def spread(self, axes: Sequence[UOp], body: Body, tasks: int) -> Body:
-        """Loops over independent `axes`, cut into about `tasks` parts for threads to share."""
+        """Loops over independent `axes`, cut into about `tasks` parts for threads to share.
+
+        Every emitter ends here, so this is also where loops are cut short at their limits.
+        """
         axes = [axis for axis in axes if axis is not ZERO]
         shared = list(itertools.takewhile(lambda axis: axis.arg.kind is AxisKind.LOOP, axes))
         if tasks == 1 or not shared or self.in_task or not self.context.target.threads:
-            return repeat(axes, body)
+            return self.shortened(repeat(axes, body))
         sizes = [extent(axis) for axis in shared]
         cut, part = box_shape(sizes, max(volume(shared) // tasks, 1))
         counts = [*sizes[:cut], ceil_div(sizes[cut], part)]
         task = self.axis(math.prod(counts), AxisKind.THREAD)
-        *leading, which = unflatten(Linear.of(task), counts)
-        left = (Linear.of(which) * -part + sizes[cut]).node()
-        inside = self.axis(tidy_node(left.apply(Op.MIN, part)))
-        position = (Linear.of(which) * part + Linear.of(inside)).node()
-        index = dict(zip(axes, [*leading, position], strict=False))
-        return repeat([task, inside], substitute(repeat(axes[cut + 1 :], body), index))
+        if self.limits.keys().isdisjoint(shared[: cut + 1]):
+            *leading, which = unflatten(Linear.of(task), counts)
+            first = Linear.of(which) * part
+            count = (first * -1 + sizes[cut]).node()
+        else:
+            leading, first, count = self._even_share(task, shared[: cut + 1], counts[-1])
+        inside = self.axis(tidy_node(count.apply(Op.MIN, part)))
+        index = dict(zip(axes, [*leading, (first + Linear.of(inside)).node()], strict=False))
+        body = self.shortened(repeat(axes[cut + 1 :], body))
+        return repeat([task, inside], substitute(body, index))
+
+    def _even_share(self, task: UOp, axes: list[UOp], parts: int) -> tuple[list[UOp], Linear, UOp]:
+        """A task's place on the leading axes, and its first step and count of steps on the last.
+
+        The last axis's needed steps are cut into `parts`. The tasks that then have work are
+        spread evenly among the idle ones, so that each thread gets some.
+        """
+        *outer, length = map(self.needed, axes)
+        grid = [*outer, ZERO.like(parts)]
+        mine, following = (tidied(t * product_of(grid) // extent(task)) for t in (task, task + 1))
+        *leading, which = digits(mine, grid)
+        first, stop = (tidied(k * length // parts) for k in (which, which + 1))
+        return leading, Linear.of(first), tidied((stop - first) * tidied(following - mine))
 
 
 def repeat(axes: Sequence[UOp], body: Body) -> Body:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from uop_ir import Context, Graph, Op, UOp, Window, transform
 from uop_kernelize.fusion.images import WIDE_PLANE
 from uop_kernelize.nests.cost import ceil_div
+from uop_kernelize.nests.order import Folding
 from uop_kernelize.nests.values import factors_of
 
 # Storing a tap and folding it in takes as long as this many multiply-adds in a tile. Fitted.
@@ -106,7 +107,7 @@ def _factors(x: UOp, n: int) -> Factors | None:
     if x.op is Op.RESHAPE and x.src[0].shape[-2 * n :] == windows:
         x = x.src[0]
     pop = 0
-    if x.op is Op.REDUCE and x.arg.op is Op.ADD:
+    if x.op is Op.REDUCE and x.arg.op is Op.ADD and Folding(*x.arg).is_static:
         x, pop = x.src[0], x.arg.pop
     factors = factors_of(x) if x.dtype.is_float else ()
     for image, kernel in itertools.permutations(factors) if factors else ():

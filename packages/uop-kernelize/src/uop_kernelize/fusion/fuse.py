@@ -12,11 +12,13 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from uop_ir import ELEMENTWISE_OPS, MOVEMENT_OPS, Context, Op, UOp, dtypes, version_of
 from uop_kernelize.fusion.unpacking import unpacked
 from uop_kernelize.nests.cost import op_cost
+from uop_kernelize.nests.order import Lengths
 from uop_kernelize.nests.values import is_value, outputs_of, overwrites_of, unreshaped
 
 # A value is cheap if it takes one full-size read and at most this many cycles, which is about what
@@ -26,8 +28,6 @@ CHEAP, CHEAP_UNOPTIMIZED = 6, 16
 MAX_DEPTH = 2000
 # With this many equal slices of one value, the program is probably a written-out loop.
 MANY_SLICES = 8
-# `reassociate` cuts a long sum into a main part and a leftover or two.
-FEW_PARTS = 3
 
 _SLICE = "it is one of many slices; once it is copied, the steps that use them can share kernels"
 _FORBIDDEN = "it is a reduction, and `fuse_reduce` keeps it apart from its reader"
@@ -57,16 +57,15 @@ class Site(NamedTuple):
     one_to_one: bool = True  # each element once, along whole axes of the root
     repeated: bool = False
     in_fold: bool = False
-    share: float = 1.0  # of the value's elements
 
 
 def _read(node: UOp) -> Estimate:
     return Estimate(reads=frozenset([node]), constant=False)
 
 
-def fuse(order: list[UOp], context: Context) -> dict[UOp, str]:
+def fuse(order: list[UOp], context: Context, needs: Mapping[UOp, Lengths]) -> dict[UOp, str]:
     """The nodes to store, each with the reason."""
-    return _Fuser(order, context).run()
+    return _Fuser(order, context, needs).run()
 
 
 def kept_alone(stored: dict[UOp, str]) -> set[UOp]:
@@ -75,8 +74,8 @@ def kept_alone(stored: dict[UOp, str]) -> set[UOp]:
 
 
 class _Fuser:
-    def __init__(self, order: list[UOp], context: Context) -> None:
-        self.order, self.tuned = order, context.opt > 0
+    def __init__(self, order: list[UOp], context: Context, needs: Mapping[UOp, Lengths]) -> None:
+        self.order, self.tuned, self.needs = order, context.opt > 0, needs
         self.fuse_reduce = context.fuse_reduce
         self.position = {node: k for k, node in enumerate(order)}
         last = overwrites_of(order)  # these stores wait for all else
@@ -118,7 +117,7 @@ class _Fuser:
         if node.op in _ALWAYS:
             return _ALWAYS[node.op]
         if node.op in _FOLDS:
-            return self._fold_reason(sites)
+            return self._fold_reason(node, sites)
         if node.op is Op.LOAD and self._is_overwritten(node, sites):
             return "its memory is overwritten before its last use"
         if node.op in (Op.SHRINK, Op.INDEX) and self._outlives_its_source(node, sites):
@@ -150,8 +149,6 @@ class _Fuser:
     def _cost_reason(self, node: UOp, sites: list[Site]) -> str | None:
         """Why a value that would be computed more than once is better read back, if it is."""
         estimate, repeated = self.estimates[node], any(site.repeated for site in sites)
-        if self.tuned and _are_parts_of_one_fold(sites):
-            return None
         if not self._is_cheap(estimate) or (repeated and estimate.cycles > CHEAP):
             return "it costs more to compute again than to read back"
         # In a fold's inner loop even a cheap value is too dear, unless it costs next to nothing.
@@ -172,7 +169,7 @@ class _Fuser:
             error.add_note("raised in the call fuse_reduce(reduction, reader)")
             raise
 
-    def _fold_reason(self, sites: list[Site]) -> str | None:
+    def _fold_reason(self, fold: UOp, sites: list[Site]) -> str | None:
         if not self.tuned and self.fuse_reduce is None:
             return "without optimization, every reduction is stored"
         if (readers := len({site.root for site in sites})) > 1:
@@ -185,6 +182,9 @@ class _Fuser:
             return "it is a reduction, and its user has one already"
         if not sites[0].one_to_one:
             return "it is a reduction whose results are not used one for one"
+        ours, theirs = (sum(map(bool, self.needs.get(u, ()))) for u in (fold, sites[0].root))
+        if ours > theirs:
+            return "it is a reduction, of which less is needed than of its user"
         return None
 
     def _enter(self, site: Site, node: UOp, k: int) -> Site:
@@ -200,7 +200,6 @@ class _Fuser:
             site.one_to_one and keeps_axes,
             site.repeated or (node.size > x.size and node.op not in (Op.PAD, *_ALWAYS)),
             site.in_fold or node.op in _FOLDS,
-            site.share * (node.size / x.size if node.op is Op.SHRINK and node.size < x.size else 1),
         )
 
     def _is_cheap(self, estimate: Estimate) -> bool:
@@ -250,12 +249,6 @@ def _negates(node: UOp) -> bool:
 def _places(sites: list[Site]) -> int:
     """In how many different nests, or at how many different indices, a value would be computed."""
     return len({(site.root, site.path) for site in sites})
-
-
-def _are_parts_of_one_fold(sites: list[Site]) -> bool:
-    """Whether a few folds each take a part of a value, so that no element is computed twice."""
-    in_folds = all(site.in_fold and not site.repeated for site in sites)
-    return in_folds and _places(sites) <= FEW_PARTS and sum(site.share for site in sites) < 1.01
 
 
 def _value_of(root: UOp) -> UOp:

@@ -15,6 +15,7 @@ import math
 from typing import NamedTuple
 
 from uop_ir import ELEMENTWISE_OPS, MOVEMENT_OPS, Context, Graph, Op, UOp, toposort
+from uop_kernelize.nests.order import Folding
 from uop_kernelize.nests.values import factors_of
 
 # Fewer channels than this do not fill a vector.
@@ -86,7 +87,7 @@ def _sums_a_vector(found: Convolution) -> bool:
 
 
 def _convolution(node: UOp) -> Convolution | None:
-    if node.op is not Op.REDUCE or node.arg.op is not Op.ADD:
+    if node.op is not Op.REDUCE or node.arg.op is not Op.ADD or not Folding(*node.arg).is_static:
         return None
     factors, pop = factors_of(node.src[0]), node.arg.pop
     for patches, kernel in (factors, factors[::-1]) if factors else ():
@@ -116,7 +117,7 @@ def _channels_innermost(node: UOp) -> UOp:
     if channels == 1:  # it is depthwise, so its kernel's channels go in the lanes too
         shape = node.src[0].shape
         terms = found.patches.expand(shape) * found.kernel.apply(Op.STAGE).expand(shape)
-        return terms.reduce(*node.arg)
+        return node.with_src((terms,))
     sizes = range(CHANNEL_BLOCK, CHANNEL_BLOCK // 4, -FEW_CHANNELS)
     block = next((size for size in sizes if channels % size == 0), channels)
     pop = len(taps) + 2

@@ -20,7 +20,8 @@ from uop_kernelize.fusion.budget import Budget
 from uop_kernelize.fusion.rows import Group, footprint, group_by_rows
 from uop_kernelize.fusion.siblings import on_axes_of, without_dead_stores
 from uop_kernelize.nests.blocks import Blocks, Step, size_in_bytes
-from uop_kernelize.nests.nest import Nest, extent, flatten, new_axis, refine, volume
+from uop_kernelize.nests.nest import Nest, extent, flatten, new_axis, volume
+from uop_kernelize.nests.reshaping import refine
 
 # A bulky block has this many times the elements of its operands, and more than this many.
 # For a smaller one, the memory saved is not worth the products that are done again.

@@ -15,8 +15,9 @@ from uop_ir import Linear, Op, UOp, toposort
 from uop_kernelize.fusion.budget import Budget
 from uop_kernelize.fusion.dag import merge_greedily
 from uop_kernelize.nests.blocks import Blocks, Step, size_in_bytes
-from uop_kernelize.nests.nest import Nest, divisor_of, extent, new_axis, refine, volume
+from uop_kernelize.nests.nest import Nest, divisor_of, extent, new_axis, volume
 from uop_kernelize.nests.product import Product
+from uop_kernelize.nests.reshaping import refine
 
 # Beyond these, a loop runs out of registers and of streams that the prefetcher can follow. Fitted.
 MAX_NODES, MAX_BLOCKS = 400, 12
@@ -99,10 +100,14 @@ def _join(
     if any(view.load() not in values for view in views):
         return None
     forwarded = consumer.rewritten(values)
+    limits = tuple(limit for limit in forwarded.limits if limit in moved.limits)
+    if any(nest.term and len(limits) < len(nest.limits) for nest in (moved, forwarded)):
+        return None
     nest = replace(
         moved if producer.term else forwarded,
         axes=consumer.axes,
         effects=moved.effects + forwarded.effects,
+        limits=limits,
     )
     nest = refine(nest, nest.ids())
     if any(dense_digits(view.src[1], nest.axes) is None for view in nest.writes):

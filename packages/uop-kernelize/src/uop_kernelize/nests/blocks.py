@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from uop_ir import DType, Kernel, Op, Storage, UOp
-from uop_kernelize.nests.nest import Nest
+from uop_kernelize.nests.nest import Nest, views_in
 
 
 @dataclass
@@ -50,7 +50,8 @@ class Step:
     def reads(self) -> tuple[UOp, ...]:
         if isinstance(self.work, Kernel):
             return self.work.params
-        return tuple(dict.fromkeys(view.memory for view in self.work.reads))
+        views = self.work.reads + views_in(*self.work.bounds)
+        return tuple(dict.fromkeys(view.memory for view in views))
 
     @cached_property
     def writes(self) -> tuple[UOp, ...]:

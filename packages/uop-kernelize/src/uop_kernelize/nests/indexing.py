@@ -14,8 +14,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Generator, Mapping, Sequence
 
-from uop_ir import Linear, Op, UOp, dtypes
-from uop_kernelize.nests.nest import ZERO, Nest, flatten, new_axis, tidy_node, unflatten
+from uop_ir import Linear, Op, UOp, dtypes, toposort
+from uop_kernelize.nests.nest import (
+    ZERO,
+    Nest,
+    extent,
+    flatten,
+    least,
+    new_axis,
+    tidied,
+    tidy_node,
+    unflatten,
+)
+from uop_kernelize.nests.order import Folding, Lengths, Order, Span, Way
 
 Index = tuple[UOp, ...]
 Rule = Generator[tuple[UOp, Index], UOp, UOp]
@@ -31,13 +42,22 @@ class Indexer:
         self.term: UOp | None = None
         self.fold_axes: Index = ()
         self.fold_op = Op.ADD
+        self.order: Order | None = None
+        self.spans: list[Span] = []
 
     def axes(self, shape: Sequence[int]) -> Index:
         return tuple(new_axis(size, self.ids) for size in shape)
 
-    def nest(self, axes: Index, effect: UOp) -> Nest:
+    def nest(self, axes: Index, effect: UOp, needs: Lengths = ()) -> Nest:
+        limits = [(a, self.length(n, a)) for a, n in zip(axes, needs, strict=False) if n]
         axes, fold_axes = (tuple(a for a in x if a is not ZERO) for x in (axes, self.fold_axes))
-        return Nest(axes, (effect,), self.term, fold_axes, self.fold_op)
+        nest = Nest(axes, (effect,), self.term, fold_axes, self.fold_op, self.order)
+        return nest.with_spans(self.spans).limited(limits) if self.spans or limits else nest
+
+    def length(self, node: UOp, axis: UOp) -> UOp:
+        """A run-time length of `axis`. It is worked out afresh, from the caller's buffers."""
+        buffers = {u: self.homes[u] for u in toposort([node]) if u.op is Op.BUFFER}
+        return least(tidied(Indexer(buffers).element(node, ())).maximum(1), extent(axis))
 
     def element(self, node: UOp, index: Index) -> UOp:
         """The element of `node` at `index`: read, if the node has a home, or else computed."""
@@ -78,11 +98,11 @@ class Indexer:
             moved.append((Linear.of(i) + Linear.of((yield from _scalar(offset)))).node())
         return tuple(moved)
 
-    def fold(self, op: Op, axes: Index, term: UOp) -> UOp:
+    def fold(self, op: Op, axes: Index, term: UOp, order: Order | None) -> UOp:
         assert self.term is None, "fusion gives a nest at most one fold"
         if all(axis is ZERO for axis in axes):
             return term
-        self.fold_op, self.fold_axes, self.term = op, axes, term
+        self.fold_op, self.fold_axes, self.term, self.order = op, axes, term, order
         return UOp.param(0, term.dtype)
 
 
@@ -183,8 +203,15 @@ def _gather(_: Indexer, node: UOp, index: Index) -> Rule:
 
 
 def _reduce(indexer: Indexer, node: UOp, index: Index) -> Rule:
-    axes = indexer.axes(node.src[0].shape[: node.arg.pop])
-    return indexer.fold(node.arg.op, axes, (yield node.src[0], axes + index))
+    op, pop, lengths, order = Folding(*node.arg)
+    axes = indexer.axes(node.src[0].shape[:pop])
+    term = yield node.src[0], axes + index
+    for axis, length in zip(axes, lengths, strict=False):
+        if length:
+            whole = ZERO.like(extent(axis))
+            indexer.spans.append(Span(axis, ZERO, indexer.length(length, axis), whole))
+    in_order = tuple(axes[k] for k in order.axes) if order and order.axes else axes
+    return indexer.fold(op, in_order, term, order)
 
 
 def _fold(indexer: Indexer, node: UOp, index: Index) -> Rule:
@@ -198,7 +225,7 @@ def _fold(indexer: Indexer, node: UOp, index: Index) -> Rule:
         masks.append(tidy_node((Linear.of(start) % step).node().lt(1)))
         positions.append((Linear.of(start) // step).node())
     term = _masked((yield node.src[0], (*index[:-n], *positions, *taps)), masks)
-    return indexer.fold(Op.ADD, taps, term) + 0  # the sum starts from +0.0
+    return indexer.fold(Op.ADD, taps, term, Order(Way.CHAIN)) + 0  # the sum starts from +0.0
 
 
 _RULES: dict[Op, Callable[[Indexer, UOp, Index], Rule]] = {

@@ -4,8 +4,7 @@
         total = the fold of `term` over k
         effects: out[i * 10 + j] = max(total + bias[j], 0)
 
-Memory is a flat block, a BUFFER node, and an index is a linear form of the axes. The functions here
-change a nest's axes without changing what it computes.
+Memory is a flat block, a BUFFER node, and an index is a linear form of the axes.
 """
 
 from __future__ import annotations
@@ -18,6 +17,7 @@ from functools import cached_property, lru_cache
 
 from uop_ir import DType, Linear, Op, UOp, dtypes, substitute, toposort
 from uop_kernelize.nests.cost import expression_cost
+from uop_kernelize.nests.order import Order, Span
 
 _SHRINK = Op.SHRINK  # Python 3.11 is slow to find an enum's member
 ZERO = UOp.const(0, dtypes.i64)
@@ -28,13 +28,20 @@ Placing = Callable[[UOp, Linear], Linear]
 
 @dataclass(frozen=True)
 class Nest:
-    """Stores and checks for each point of `axes`. With a `term`, they may use `total`."""
+    """Stores and checks for each point of `axes`. With a `term`, they may use `total`.
+
+    The fold takes its terms in `order`, and only those within its `spans`. Each of the `limits` is
+    an index and a count: only points with a smaller index are needed, though more do no harm.
+    """
 
     axes: tuple[UOp, ...]
     effects: tuple[UOp, ...]
     term: UOp | None = None
     fold_axes: tuple[UOp, ...] = ()
     fold_op: Op = Op.ADD
+    order: Order | None = None
+    spans: tuple[Span, ...] = ()
+    limits: tuple[tuple[UOp, UOp], ...] = ()
 
     @property
     def total(self) -> UOp:
@@ -80,6 +87,34 @@ class Nest:
             return True
         return numerics == "fast"
 
+    def span(self, axis: UOp) -> Span:
+        whole = ZERO.like(extent(axis))
+        return next((s for s in self.spans if s.axis is axis), Span(axis, ZERO, whole, whole))
+
+    def with_spans(self, spans: Iterable[Span]) -> Nest:
+        """The nest with those of the spans that say something."""
+        bare = replace(self, spans=())
+        return replace(self, spans=tuple(span for span in spans if span != bare.span(span.axis)))
+
+    @property
+    def has_runs(self) -> bool:
+        return any(span.run.bounds[0] < extent(span.axis) for span in self.spans)
+
+    @cached_property
+    def steering(self) -> frozenset[UOp]:
+        """The output axes on which the spans depend. Their steps cannot share a loop over terms."""
+        return frozenset(self.axes).intersection(toposort(u for span in self.spans for u in span))
+
+    def limited(self, limits: Iterable[tuple[UOp, UOp]]) -> Nest:
+        """The nest with those of the limits that can cut something off."""
+        cutting = (pair for pair in limits if pair[1].bounds[0] <= pair[0].bounds[1])
+        return replace(self, limits=tuple(dict.fromkeys(cutting)))
+
+    @property
+    def bounds(self) -> list[UOp]:
+        """The expressions in the spans and limits."""
+        return [u for bound in (*self.spans, *self.limits) for u in bound]
+
     def accumulate(self, cell: UOp) -> UOp:
         """The statement that folds one term into the view `cell`."""
         assert self.term is not None, "only a nest with a fold has terms"
@@ -97,15 +132,21 @@ class Nest:
 
     def rewritten(self, replacements: Mapping[UOp, UOp], place: Placing | None = None) -> Nest:
         """The nest through `resolve`."""
-        return self._with_roots(resolve(self.roots, replacements, place))
+        return self._with_roots(resolve([*self.roots, *self.bounds], replacements, place))
 
     def renamed(self, blocks: Mapping[UOp, UOp]) -> Nest:
         """The nest on other blocks."""
-        return self._with_roots(substitute(self.roots, blocks))
+        return self._with_roots(substitute([*self.roots, *self.bounds], blocks))
 
     def _with_roots(self, roots: list[UOp]) -> Nest:
-        term = None if self.term is None else roots.pop()
-        return replace(self, effects=tuple(roots), term=term)
+        take = iter(roots).__next__
+        effects = tuple([take() for _ in self.effects])
+        term = None if self.term is None else take()
+        spans = tuple([Span(take(), take(), take(), take()) for _ in self.spans])
+        limits = tuple([(take(), take()) for _ in self.limits])
+        return Nest(
+            self.axes, effects, term, self.fold_axes, self.fold_op, self.order, spans, limits
+        )
 
     def reindexed(self, changes: Mapping[UOp, tuple[UOp, Sequence[UOp]]]) -> Nest:
         """The nest with each changed axis replaced by an index, over the axes that follow it."""
@@ -153,6 +194,25 @@ def volume(axes: Iterable[UOp]) -> int:
     return math.prod(map(extent, axes))
 
 
+def tidied(index: UOp) -> UOp:
+    """An index expression with all that is known worked out."""
+    return resolve([_node_of(Linear.of(index))], {})[0]
+
+
+def least(a: UOp, b: UOp | int) -> UOp:
+    return tidied(a if a is b else tidied(a).apply(Op.MIN, tidied(a.like(b))))
+
+
+def product_of(lengths: Iterable[UOp]) -> UOp:
+    first, *others = sorted(lengths, key=lambda length: length.op is Op.CONST)  # as `Linear` likes
+    return tidied(math.prod(others, start=first))
+
+
+def steps_for(count: UOp, size: UOp | int) -> UOp:
+    """How many steps of `size` cover `count`."""
+    return tidied(tidied(count + size - 1) // size)
+
+
 def flatten(indices: Sequence[UOp], shape: Sequence[int] | None = None) -> Linear:
     """The row-major offset of an element. Without a shape, the indices are whole axes."""
     offset = Linear({})
@@ -168,6 +228,15 @@ def unflatten(offset: Linear, shape: Sequence[int]) -> tuple[UOp, ...]:
         digit = offset // math.prod(shape[k + 1 :]) if size > 1 else Linear({})
         indices.append(tidy_node((digit % size if k else digit).node()))
     return tuple(indices)
+
+
+def digits(offset: UOp, lengths: Sequence[UOp]) -> list[UOp]:
+    """The same for lengths that may be data. The first index is clamped to its length."""
+    indices = []
+    for length in reversed(lengths[1:]):
+        indices.append(tidied(offset % length))
+        offset = tidied(offset // length)
+    return [least(offset, lengths[0] - 1), *reversed(indices)]
 
 
 def resolve(
@@ -246,102 +315,3 @@ def divisor_of(node: UOp) -> int:
     """The positive constant that an index is divided by, or 0."""
     divides = node.op in (Op.DIV, Op.MOD) and node.dtype is dtypes.i64
     return max(node.src[1].arg, 0) if divides and node.src[1].op is Op.CONST else 0
-
-
-def refine(nest: Nest, ids: Ids) -> Nest:
-    """Split axes until no index divides one: `i // 4` and `i % 4` become two axes."""
-    while found := _divided_axis(nest):
-        axis, factor = found
-        high, low = new_axis(extent(axis) // factor, ids), new_axis(factor, ids)
-        nest = nest.reindexed({axis: (high * factor + low, [high, low])})
-    return nest
-
-
-def _divided_axis(nest: Nest) -> tuple[UOp, int] | None:
-    for node in nest.nodes:
-        if divisor := divisor_of(node):
-            for axis, coefficient in Linear.of(node.src[0]).terms.items():
-                factor, rest = divmod(divisor, abs(coefficient))
-                ours = axis in nest.axes or axis in nest.fold_axes
-                if ours and not rest and 1 < factor < extent(axis) and extent(axis) % factor == 0:
-                    return axis, factor
-    return None
-
-
-def coalesce(nest: Nest, ids: Ids, keep_fold_order: bool = True) -> Nest:
-    """Join axes that every index walks as one: `i * 4 + j`, with j in [0, 3], becomes one axis."""
-    if len(nest.axes) < 2 and len(nest.fold_axes) < 2:
-        return nest
-    forms = [Linear.of(index).terms for index in _whole_indices(nest)]
-    pairs = itertools.chain(
-        itertools.permutations(nest.axes, 2),
-        itertools.pairwise(nest.fold_axes)
-        if keep_fold_order
-        else itertools.permutations(nest.fold_axes, 2),
-    )
-    outside: dict[UOp, UOp] = {}
-    for outer, inner in pairs:
-        free = inner not in outside and outer not in outside.values()
-        joins = all(form.get(outer, 0) == form.get(inner, 0) * extent(inner) for form in forms)
-        if (
-            free
-            and joins
-            and outer not in _chain(inner, outside)
-            and inner not in _chain(outer, outside)
-        ):
-            outside[inner] = outer
-    changes: dict[UOp, tuple[UOp, Sequence[UOp]]] = {}
-    for innermost in (axis for axis in outside if axis not in outside.values()):
-        chain = _chain(innermost, outside)
-        joined = new_axis(volume(chain), ids)
-        changes |= {axis: (ZERO, []) for axis in chain} | {innermost: (joined, [joined])}
-    return nest.reindexed(changes) if changes else nest
-
-
-def _chain(axis: UOp, outside: dict[UOp, UOp]) -> list[UOp]:
-    chain = [axis]
-    while chain[-1] in outside:
-        chain.append(outside[chain[-1]])
-    return chain
-
-
-def _whole_indices(nest: Nest) -> list[UOp]:
-    """The i64 nodes that are used by something other than a sum or a multiple."""
-
-    def is_linear(u: UOp) -> bool:
-        return u.op is Op.ADD or (u.op is Op.MUL and u.src[1].op is Op.CONST)
-
-    used = (x for u in nest.nodes if not is_linear(u) for x in u.src)
-    return [x for x in (*used, *nest.roots) if x.dtype is dtypes.i64 and x.op is not Op.CONST]
-
-
-def partition(nest: Nest, ids: Ids, most: int) -> list[Nest]:
-    """Cut the axes where a mask changes, into at most `most` nests that need fewer masks."""
-    done: list[Nest] = []
-    pending = [nest]
-    while pending:
-        nest = pending.pop()
-        found = _mask_edge(nest) if len(done) + len(pending) + 2 <= most else None
-        if found is None:
-            done.append(nest)
-            continue
-        axis, edge = found
-        for start, stop in ((edge, extent(axis)), (0, edge)):
-            part = new_axis(stop - start, ids)
-            pending.append(nest.reindexed({axis: (part + start, [part])}))
-    return done
-
-
-def _mask_edge(nest: Nest) -> tuple[UOp, int] | None:
-    for node in reversed(nest.nodes):
-        if node.op is Op.CMPLT and node.src[0].dtype is dtypes.i64:
-            gap = Linear.of(node.src[0]) - Linear.of(node.src[1])
-            for axis, sign in gap.terms.items():
-                edge = -gap.const if sign == 1 else gap.const + 1
-                if (
-                    len(gap.terms) == abs(sign) == 1
-                    and axis in nest.axes
-                    and 0 < edge < extent(axis)
-                ):
-                    return axis, edge
-    return None

@@ -55,7 +55,7 @@ class Product(NamedTuple):
             return None
         uses: dict[UOp, frozenset[UOp]] = {}
         for node in toposort([nest.term]):
-            own = [node] if node in nest.axes else []
+            own = [node] if node in nest.axes and node not in nest.steering else []
             uses[node] = frozenset(own).union(*(uses[x] for x in node.src))
         # The sides meet at an op whose two operands each use an axis that the other does not.
         for node in reversed(toposort([nest.term], lambda u: () if u.op is Op.LOAD else u.src)):

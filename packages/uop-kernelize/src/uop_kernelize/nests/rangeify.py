@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from uop_ir import Graph, Kernel, Linear, Op, UOp, substitute, toposort, version_of
 from uop_kernelize.nests.blocks import Blocks, Step
 from uop_kernelize.nests.indexing import Indexer
-from uop_kernelize.nests.nest import ZERO, Nest, copied_by, copying, flatten, refine
+from uop_kernelize.nests.nest import ZERO, Nest, copied_by, copying, flatten
+from uop_kernelize.nests.order import Lengths
+from uop_kernelize.nests.pieces import in_pieces
+from uop_kernelize.nests.reshaping import refine
 from uop_kernelize.nests.values import is_value, outputs_of, overwrites_of, unreshaped
 
 
 def rangeify(
-    graph: Graph, order: list[UOp], stored: Collection[UOp], alone: Collection[UOp]
+    graph: Graph,
+    order: list[UOp],
+    stored: Collection[UOp],
+    alone: Collection[UOp],
+    needs: Mapping[UOp, Lengths],
 ) -> tuple[list[Step], Blocks]:
     """The steps of the program, and the blocks of memory that they work on.
 
-    Each `stored` value gets a block. The steps of those that stay `alone` share no kernel.
+    Each `stored` value gets a block. The steps of those that stay `alone` share no kernel. A
+    value that has `needs` is computed only that far.
     """
-    nester = _Nester(graph, order)
+    nester = _Nester(graph, order, needs)
     for node in order:
         if node in stored:
             nester.value(node, alone=node in alone)
@@ -30,8 +38,8 @@ def rangeify(
 
 
 class _Nester:
-    def __init__(self, graph: Graph, order: list[UOp]) -> None:
-        self.blocks = Blocks()
+    def __init__(self, graph: Graph, order: list[UOp], needs: Mapping[UOp, Lengths]) -> None:
+        self.blocks, self.needs = Blocks(), needs
         self.steps: list[Step] = []
         self.homes = {b: self.blocks.add(b.dtype, b.size, b.arg) for b in graph.buffers}
         self.outputs, self.overwrites = outputs_of(order), overwrites_of(order)
@@ -48,7 +56,7 @@ class _Nester:
             indexer = Indexer(self.homes)
             axes = indexer.axes(node.shape)
             effect = block.at(flatten(axes).node()).store(indexer.element(node, axes))
-            self._add(indexer.nest(axes, effect), node, alone)
+            self._add(indexer.nest(axes, effect, self.needs.get(node, ())), node, alone)
             self.blocks.single.add(block)
             if store is None:
                 self.blocks.free.add(block)
@@ -72,7 +80,8 @@ class _Nester:
                 offsets = [indexer.element(x, ()) for x in node.src[2:]]
                 place = [i + x.cast(i.dtype) for i, x in zip(axes, offsets, strict=True)]
             target = block.at(flatten(place, node.shape).node())
-            nest = indexer.nest(axes, target.store(indexer.element(part, axes)))
+            needs = () if node.op is Op.UPDATE and not k else self.needs.get(part, ())
+            nest = indexer.nest(axes, target.store(indexer.element(part, axes)), needs)
             nest = nest.rewritten({})
             if source is not None:
                 nest = self._apart_from(source, nest, node)
@@ -151,7 +160,9 @@ class _Nester:
             operands = [part] if part is not None and u is node else u.src
             return [x for x in operands if x not in self.homes]
 
-        self.steps.append(Step(refine(nest, nest.ids()), tuple(toposort([node], fused)), alone))
+        nodes = tuple(toposort([node], fused))
+        for each in in_pieces(nest, self.blocks):
+            self.steps.append(Step(refine(each, each.ids()), nodes, alone))
 
 
 def _reshaped(node: UOp) -> tuple[UOp, ...]:

@@ -5,7 +5,7 @@
             vector l: sum[l] += x[k, l]               vector l: part[l] += x[k + l]
                                                   sum = part[0] + part[1] + ...
 
-Going across keeps each output's order of operations, so it serves exact numerics too.
+Whichever is chosen must keep the fold's order (see `nests/order.py`). Going across can keep any.
 """
 
 from __future__ import annotations
@@ -28,9 +28,9 @@ from uop_kernelize.cpu.work import Problem
 from uop_kernelize.nests.access import in_memory_order, strides
 from uop_kernelize.nests.cost import ceil_div, expression_cost, op_cost
 from uop_kernelize.nests.nest import Nest, extent, volume
+from uop_kernelize.nests.order import Way
+from uop_kernelize.nests.pieces import ROWS_AT_ONCE
 
-# A pass reads this many rows side by side: few enough for the prefetcher to follow. Fitted.
-ROWS_AT_ONCE = 8
 # A fold of up to this many terms, the taps of a 3 x 3 window, is written out.
 UNROLLED_FOLD = 9
 # A lane axis of up to this many vectors, such as a block of quantised weights, is written out.
@@ -39,6 +39,10 @@ UNROLLED_VECTORS = 8
 DEAR_TERM = 8
 # Cycles to join the lanes of a vector: three rounds of a shuffle and an addition.
 HORIZONTAL = 12
+# With partial results in scratch: the cycles more for each term, and to clear and join them all.
+KEPT_IN_SCRATCH, JOINED_ACROSS = 1, 64
+# So many vectors of outputs then keep their partial results in a quarter of the L1 cache.
+VECTORS_ACROSS = 8
 # What a scalar loop pays for each term besides its arithmetic: a count and a branch.
 SCALAR_OVERHEAD = 2
 # With fewer outer steps than this, threads need strips to share.
@@ -53,12 +57,15 @@ def fold_candidates(work: Problem) -> Iterator[Schedule]:
     lane = min(costs, key=costs.__getitem__, default=None)
     each_term = expression_cost(nest.roots[-1:]) + SCALAR_OVERHEAD
     scalar_cost = volume(nest.fold_axes) * each_term + expression_cost(nest.effects)
-    if lane is None or costs[lane] > scalar_cost:
-        return iter([plain(work)])
+    if lane is None or (costs[lane] > scalar_cost and work.way is not Way.LANES):
+        loops = plain(work)
+        return iter([Passes(None, 1, ROWS_AT_ONCE, tasks=loops.tasks) if nest.has_runs else loops])
     tasks = tasks_for(costs[lane] * volume(nest.axes)) if work.has_threads and nest.axes else 1
     if lane in nest.fold_axes:
         return _along(work, lane, tasks)
-    if volume(nest.fold_axes) <= 2 * ROWS_AT_ONCE:
+    if work.way is Way.LANES:
+        return _partials_across(work, lane, tasks)
+    if volume(nest.fold_axes) <= 2 * ROWS_AT_ONCE and not nest.has_runs:
         return _across(work, lane, tasks)
     return _across_in_passes(work, lane, tasks)
 
@@ -68,13 +75,14 @@ def _costs(work: Problem) -> dict[UOp, float]:
     nest, target = work.nest, work.context.target
     reads, length = list(map(strides, nest.term_reads)), volume(nest.fold_axes)
     term, finish = expression_cost(nest.roots[-1:]), expression_cost(nest.effects)
+    in_lanes = work.way is Way.LANES
     costs: dict[UOp, float] = {}
-    for lane in reversed(nest.axes):
+    for lane in (axis for axis in reversed(nest.axes) if axis not in nest.steering):
         vector = length * (term + access_cost(reads, lane, target)) + finish
+        vector += in_lanes * (length * KEPT_IN_SCRATCH + JOINED_ACROSS)
         costs[lane] = (vector + write_cost(work, lane)) * vectors_in(lane, target) / extent(lane)
-    for lane in reversed(nest.fold_axes) if work.may_reorder else ():
-        whole, rest = divmod(extent(lane), lanes_for(extent(lane), target))
-        row = whole * (term + access_cost(reads, lane, target)) + rest * term
+    for lane in nest.fold_axes[-1:] if in_lanes else nest.fold_axes[::-1] * (work.way is Way.ANY):
+        row = vectors_in(lane, target) * (term + access_cost(reads, lane, target))
         costs[lane] = length // extent(lane) * row + HORIZONTAL + finish
     return costs
 
@@ -98,7 +106,7 @@ def _across_in_passes(work: Problem, lane: UOp, tasks: int) -> Iterator[Passes]:
     strips = ceil_div(extent(lane) * nest.total.dtype.itemsize, l1_room(target))
     if tasks > 1 and volume(_outer(nest, lane)) < FEW_OUTER_STEPS:
         strips += strips % 2
-    depth = ROWS_AT_ONCE * (1 if count > target.latency else 4)
+    depth = ROWS_AT_ONCE * (1 if count > target.latency or nest.has_runs else 4)
     vectors = min(_accumulators(work), ceil_div(count, strips))
     best = Passes(work.name(lane), lanes_for(extent(lane), target), depth, vectors, strips, tasks)
     yield best
@@ -109,21 +117,47 @@ def _across_in_passes(work: Problem, lane: UOp, tasks: int) -> Iterator[Passes]:
 def _along(work: Problem, lane: UOp, tasks: int) -> Iterator[Partials]:
     """Outputs that share an operand, as in a matrix-vector product, are made a few at a time."""
     nest, target = work.nest, work.context.target
-    lanes, accumulators = lanes_for(extent(lane), target), _accumulators(work)
-    alone = Partials(work.name(lane), lanes, min(accumulators, extent(lane) // lanes), tasks=tasks)
+    alone, accumulators = _partials(work, lane, tasks), _accumulators(work)
+    lanes = alone.lanes
     moves = [move for move in map(strides, nest.term_reads) if lane in move]
     long = [axis for axis in _outer(nest, lane) if extent(axis) >= FEW_BANDS * accumulators]
+    long = [axis for axis in long if axis not in nest.steering]
     sharing = [axis for axis in long if any(axis not in move for move in moves)]
     if sharing and accumulators > 1:
         # The rows hide most of the latency already, so each needs fewer vectors of its own.
-        alone, row = replace(alone, vectors=min(alone.vectors, 2)), work.name(sharing[-1])
-        fetches = bool(streams(nest, sharing[-1], target))
+        if work.way is Way.ANY:
+            alone = replace(alone, vectors=min(alone.vectors, 2))
+        row, fetches = work.name(sharing[-1]), bool(streams(nest, sharing[-1], target))
         unroll = len(nest.fold_axes) > 1 and extent(lane) <= UNROLLED_VECTORS * lanes
         bands = replace(alone, row=row, unroll=unroll and _has_few_pairs(nest), prefetch=fetches)
-        yield from (replace(bands, rows=n) for n in (accumulators, 2, 6))
+        yield from (
+            replace(bands, rows=n) for n in (accumulators * 2 // max(alone.vectors, 2), 2, 6)
+        )
     yield alone
     if long and not sharing:
         yield replace(alone, row=work.name(long[-1]), rows=2)
+
+
+def _partials(work: Problem, lane: UOp, tasks: int) -> Partials:
+    """The partial results that the fold's order asks for, less those that no term would reach."""
+    order, size, accumulators = work.nest.order, extent(lane), _accumulators(work)
+    if order is None or order.way is not Way.LANES:
+        lanes = lanes_for(size, work.context.target)
+        return Partials(work.name(lane), lanes, min(accumulators, size // lanes), tasks=tasks)
+    reach = 1 << (size - 1).bit_length()
+    lanes = min(order.lanes, reach)
+    vectors = min(order.vectors, reach // lanes)
+    rolled = accumulators == 1 and size > 2 * vectors * lanes
+    return Partials(work.name(lane), lanes, vectors, tasks=tasks, rolled=rolled)
+
+
+def _partials_across(work: Problem, row: UOp, tasks: int) -> Iterator[Partials]:
+    """The same order when terms lie side by side along an output axis, as in channels-last."""
+    lanes = lanes_for(extent(row), work.context.target)
+    best = replace(_partials(work, work.nest.fold_axes[-1], tasks), row=work.name(row), across=True)
+    count = vectors_in(row, work.context.target)
+    vectors = min(ceil_div(count, ceil_div(count, VECTORS_ACROSS)), extent(row) // lanes)
+    return (replace(best, rows=n * lanes, rolled=True) for n in dict.fromkeys((vectors, 1)))
 
 
 def _has_few_pairs(nest: Nest) -> bool:

@@ -13,6 +13,7 @@ from uop_kernelize.cpu.choose.tiles import tile_candidates
 from uop_kernelize.cpu.machine import MAX_TASKS, is_tuned
 from uop_kernelize.cpu.schedules import Schedule
 from uop_kernelize.cpu.work import Problem, Work
+from uop_kernelize.nests.order import Way
 
 # For a search: so few tasks that each thread keeps to its own memory, and many small ones.
 OTHER_TASK_COUNTS = (1, 8, MAX_TASKS)
@@ -37,7 +38,7 @@ def candidates(work: Work, context: Context, /) -> list[Schedule]:
 def _by_kind(work: Problem) -> Iterator[Schedule]:
     if not is_tuned(work.context):
         return iter([plain(work)])
-    if work.columns:
+    if work.columns and work.way not in (Way.RUNS, Way.LANES):
         return tile_candidates(work)
     return elementwise_candidates(work) if work.nest.term is None else fold_candidates(work)
 

@@ -16,7 +16,7 @@ from uop_kernelize.cpu.work import Problem
 from uop_kernelize.cpu.writer import Body, Writer, identity, repeat, window_start
 from uop_kernelize.nests.access import in_memory_order, strides
 from uop_kernelize.nests.cost import expression_cost
-from uop_kernelize.nests.nest import Nest, extent, flatten, resolve, volume
+from uop_kernelize.nests.nest import ZERO, Nest, extent, flatten, least, resolve, volume
 
 # A square whose statements cost more than this is not written out for each of its rows. Its
 # transposed operands go through scratch, and the statements stay in a loop.
@@ -38,6 +38,10 @@ def emit_loops(work: Problem, schedule: Loops, writer: Writer) -> Body:
     index, vector = {}, []
     for axis in map(work.axis, schedule.unroll):
         loop_of[axis] = index[axis] = writer.axis(extent(axis), AxisKind.UNROLL)
+    for axis, first, stop, _ in nest.spans if nest.term else ():
+        if first is not ZERO or stop.bounds[0] < extent(axis):
+            loop_of[axis] = writer.axis(least(stop - first, extent(axis)))
+            index[axis] = first + loop_of[axis]
     hints: Body = []
     if lane is not None:
         loop_of[lane] = writer.steps(lane, step)
@@ -57,15 +61,21 @@ def emit_loops(work: Problem, schedule: Loops, writer: Writer) -> Body:
     else:
         inner = [axis for axis in loop_of if axis not in outer]
         outputs = [loop_of[axis] for axis in inner if axis in nest.axes]
-        body = _fold(nest, [*map(loop_of.__getitem__, inner), *vector], outputs + vector, writer)
+        body = _fold(
+            nest,
+            [*map(loop_of.__getitem__, inner), *vector],
+            outputs + vector,
+            work.is_chain,
+            writer,
+        )
     return writer.spread([loop_of[axis] for axis in outer], body, schedule.tasks)
 
 
-def _fold(nest: Nest, loops: list[UOp], outputs: list[UOp], writer: Writer) -> Body:
+def _fold(nest: Nest, loops: list[UOp], outputs: list[UOp], is_chain: bool, writer: Writer) -> Body:
     """Start, accumulate and use a total for each point of `outputs`, which are among `loops`."""
     dtype = nest.total.dtype
     # A long scalar sum drifts. A wider total keeps it as accurate as a pairwise one.
-    drifts = dtype is dtypes.f32 and nest.fold_op is Op.ADD and not outputs
+    drifts = dtype is dtypes.f32 and nest.fold_op is Op.ADD and not outputs and not is_chain
     wide = dtypes.f64 if drifts and writer.context.numerics == "fast" else dtype
     total = writer.scratch(wide, volume(outputs)).at(flatten(outputs).node())
     return [

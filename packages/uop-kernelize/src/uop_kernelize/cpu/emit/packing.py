@@ -22,10 +22,7 @@ def pack_rows(operand: UOp, cut: Cut, turn: bool, writer: Writer) -> tuple[Body,
     padded = (ceil_div(extent(axes[-1]), line) | 1) * line
     offset = flatten(axes, [*map(extent, axes[:-1]), padded])
     cell = writer.scratch(operand.dtype, offset.bounds[1] + 1).at(offset.node())
-    # Tiles read past a limit on the rows, so the copy has rows of its own, with no limit.
-    unlimited = {axis: writer.axis(extent(axis)) for axis in cut.rows}
-    (store,) = resolve([cell.store(operand)], unlimited)
-    return writer.copy([unlimited.get(axis, axis) for axis in axes], store), cell.load()
+    return writer.copy(axes, cell.store(operand)), cell.load()
 
 
 def pack_panel(operand: UOp, cut: Cut, keep_all: bool, writer: Writer) -> tuple[Body, UOp]:
