@@ -20,7 +20,7 @@ from uop_tensor.engine.jit.precision import Precision
 from uop_tensor.engine.memory import Block
 from uop_tensor.engine.random import next_key
 from uop_tensor.engine.realize import catch_up
-from uop_tensor.engine.run import compute
+from uop_tensor.engine.run import array_of, compute
 from uop_tensor.engine.value import Leaf, Value, Walk
 from uop_tensor.errors import JitError
 
@@ -125,9 +125,8 @@ class Trace:
         unwatched(catch_up, known)
         for x, source in zip(inputs, known, strict=True):
             x.block = source.block
-        (block,) = unwatched(compute, twin.roots)
-        data: NDArray[Any] = block.array.reshape(value.type[1]).copy()
-        return data
+        unwatched(compute, twin.roots)
+        return array_of(twin.roots[0]).reshape(value.type[1]).copy()
 
     def check_gradient_stops(self, reached: Iterable[Value], targets: Container[Value]) -> None:
         if any(x.leaf is None and x not in targets for x in reached):
