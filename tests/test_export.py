@@ -344,3 +344,22 @@ def test_the_demo_checks_itself_against_the_expected_results(tmp_path):
         assert (failed := run("-c", "other")).returncode == 1 and words in failed.stderr
     with pytest.raises(ExportError, match="expected"):
         export(f, x, path=tmp_path, expected=powers)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantised_model_is_exported_with_its_narrow_weights(bits, tmp_path):
+    embed, head = nn.Embedding(300, 64), nn.Linear(64, 300)
+    head.weight = nn.Tied(embed.weight)
+    model = nn.quantize(nn.Sequential(embed, nn.Linear(64, 64), Tensor.relu, head), bits)
+
+    def f(ids):
+        return model(ids), ids.cast(dtypes.i8), ids.cast(dtypes.i16) * -1
+
+    ids = np.array([299, 0, 128], np.int32)
+    export(f, Tensor(ids), path=tmp_path, name="small", numerics="exact")
+    with uop_ir.options(numerics="exact"):
+        expected = raw(*f(Tensor(ids)))
+    command = build(tmp_path, "cc", "-std=c11", "-pedantic")
+    assert call(tmp_path, command, [[ids]]) == expected
+    assert ": 43 0 -128\n" in subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert (tmp_path / "small.weights").stat().st_size < 364 * 64 * (bits + 0.5) / 8 + 2500

@@ -3,7 +3,17 @@
 import numpy as np
 import pytest
 
-from uop_ir import FaultError, Op, dtypes, format_uir, interpret, parse, toposort, transform
+from uop_ir import (
+    DOT_OPS,
+    FaultError,
+    Op,
+    dtypes,
+    format_uir,
+    interpret,
+    parse,
+    toposort,
+    transform,
+)
 from uop_ir.fuzz import Feature, generate, shrink
 from uop_ir.ops import CORE_ALU_OPS, CORE_GRAPH_OPS
 
@@ -29,7 +39,7 @@ def test_a_seed_names_one_program():
 
 def test_every_op_and_dtype_turns_up():
     found = nodes(SAFE, 300)
-    absent = {Op.ARRAY, Op.ASSERT, Op.CHECK, Op.KERNEL, Op.PREFETCH}
+    absent = {Op.ARRAY, Op.ASSERT, Op.CHECK, Op.KERNEL, Op.PREFETCH, *DOT_OPS}
     absent |= {Op.REPEAT, Op.LAST, Op.HISTORY}  # the Tensor fuzzer draws these, as scans
     assert set(Op) - {u.op for u in found} == absent
     assert {u.dtype for u in found} >= set(dtypes.all)

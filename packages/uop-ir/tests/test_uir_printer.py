@@ -5,6 +5,7 @@ import pytest
 from naive_loops import random_program
 
 from uop_ir import (
+    DOT_OPS,
     AxisKind,
     Graph,
     Hazard,
@@ -89,7 +90,7 @@ def test_every_op_and_dtype_round_trips():
     for node in nodes:
         assert parse(format_uir(node))["out"] is node, format_uir(node)
     elsewhere = {Op.ARRAY, Op.BUFFER, Op.STORE, Op.AFTER, Op.END, Op.CHECK, Op.KERNEL}
-    unwritten = {Op.PREFETCH, Op.REPEAT, Op.LAST, Op.HISTORY}
+    unwritten = {Op.PREFETCH, *DOT_OPS, Op.REPEAT, Op.LAST, Op.HISTORY}
     assert {u.op for u in toposort(nodes)} | elsewhere == set(Op) - unwritten == set(NAMES)
 
 

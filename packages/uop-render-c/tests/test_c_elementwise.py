@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from c_plans import Builder, context, same_bits
 
-from uop_ir import ELEMENTWISE_OPS, MATH_OPS, InvalidGraphError, Op, UOp, dtypes
+from uop_ir import DOT_OPS, ELEMENTWISE_OPS, MATH_OPS, InvalidGraphError, Op, UOp, dtypes
 
 STRICT = "-std=gnu11 -Wall -Wextra -Werror"
 FLOATS = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 0.7, 1e-40, -6e-8, 8388607.5, -3e38, 65520.0]
@@ -55,6 +55,10 @@ def cases():
         if dtype.is_int:
             yield f"constants_{dtype}", lambda p: (p // 7 + p % 5) * p.dtype.limits[0] + 100, (a,)
             yield f"one_shifted_{dtype}", shifted_one, (a,)
+    words = np.concatenate([edges(dtypes.i32)[4:], np.int32([-0x7F7F7F80, -0x7FFF8000] * 2)])
+    for op in DOT_OPS:
+        pair = np.repeat(words, 16), np.tile(words, 16)
+        yield f"{op}", lambda p, q, op=op: q + UOp(op, (p, q)) + UOp(op, (q, q)) * 3, pair
     pair = np.repeat(edges(dtypes.f64), 16), np.tile(edges(dtypes.u8), 16)
     yield "masks", lambda p, q: (p.lt(1.0) ^ q.lt(9) ^ True).where(q.cast(dtypes.f32), 2.0), pair
     singles = np.tile(edges(dtypes.f32), 16)

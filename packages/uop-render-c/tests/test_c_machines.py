@@ -41,7 +41,8 @@ def on_arm(folder, builder, numerics):
     sizes = [array.nbytes for array in builder.arrays]
     source = render(builder.plan, machine(16, numerics)) + MAIN % ", ".join(map(str, sizes))
     (folder / "a.c").write_text(source)
-    subprocess.run(f"aarch64-linux-gnu-gcc {FLAGS} -static a.c -lm".split(), cwd=folder, check=True)
+    command = f"aarch64-linux-gnu-gcc {FLAGS} -march=armv8.2-a+dotprod -static a.c -lm"
+    subprocess.run(command.split(), cwd=folder, check=True)
     given = b"".join(array.tobytes() for array in builder.arrays)
     output = subprocess.check_output(["qemu-aarch64", "a.out"], cwd=folder, input=given)
     parts = np.split(np.frombuffer(output, np.uint8), np.cumsum(sizes)[:-1])
@@ -82,3 +83,29 @@ def test_avx512_code_compiles_to_full_width(compiler):
         source = render(builder.plan, machine(64, "fast")).encode()
         lines = subprocess.check_output(command.split(), input=source).splitlines()
         assert any(wanted in line and b"zmm" in line for line in lines)
+
+
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+@pytest.mark.parametrize(
+    "processor, lanes, instructions",
+    [
+        ("haswell", 8, "vpmaddwd vcvtph2ps vcvtps2ph"),
+        ("alderlake", 8, "vpdpwssd vpdpbusd"),
+        ("skylake-avx512", 16, "vpmaddwd vcvtph2ps vcvtps2ph"),
+        ("icelake-server", 16, "vpdpwssd vpdpbusd"),
+    ],
+)
+def test_narrow_types_get_their_instructions(compiler, processor, lanes, instructions, tmp_path):
+    if platform.machine() != "x86_64" or not shutil.which(compiler):
+        pytest.skip(f"needs {compiler} for x86-64")
+    builder, words = Builder(), np.arange(64, dtype=np.int32)
+    for op in (Op.DOT_I16, Op.DOT_U8_I8):
+        builder.map(op, lambda a, b, op=op: a + a.apply(op, b), words, words, lanes=lanes)
+    builder.map("unpack", lambda x: x.cast(dtypes.f32), words.astype(np.float16), lanes=lanes)
+    builder.map("pack", lambda x: x.cast(dtypes.f16), words.astype(np.float32), lanes=lanes)
+    (tmp_path / "a.c").write_text(render(builder.plan, machine(4 * lanes, "fast")))
+    command = f"{compiler} {FLAGS} -march={processor} -mprefer-vector-width=512 -c -save-temps a.c"
+    subprocess.run(command.split(), cwd=tmp_path, check=True)
+    lines, register = (tmp_path / "a.s").read_text().splitlines(), "ymm" if lanes == 8 else "zmm"
+    for instruction in instructions.split():
+        assert any(instruction in line and register in line for line in lines), instruction

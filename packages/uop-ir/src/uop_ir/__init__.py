@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         CORE_ALU_OPS,
         CORE_GRAPH_OPS,
         CORE_KERNEL_OPS,
+        DOT_OPS,
         ELEMENTWISE_OPS,
         MATH_OPS,
         MOVEMENT_OPS,
@@ -72,6 +73,7 @@ __all__ = [
     "CORE_ALU_OPS",
     "CORE_GRAPH_OPS",
     "CORE_KERNEL_OPS",
+    "DOT_OPS",
     "ELEMENTWISE_OPS",
     "MATH_OPS",
     "MOVEMENT_OPS",
@@ -180,7 +182,8 @@ _NAMES_BY_MODULE = {
     "linear": "Linear",
     "loops": "lower_loops",
     "node": "UOp",
-    "ops": "CORE_ALU_OPS CORE_GRAPH_OPS CORE_KERNEL_OPS ELEMENTWISE_OPS MATH_OPS MOVEMENT_OPS "
+    "ops": "CORE_ALU_OPS CORE_GRAPH_OPS CORE_KERNEL_OPS DOT_OPS ELEMENTWISE_OPS MATH_OPS "
+    "MOVEMENT_OPS "
     "Axis AxisKind Hazard Op Reduce Window",
     "origins": "Origin Origins",
     "plan": "Kernel Note Plan Storage",

@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
+from uop_ir.dtype import dtypes
+
 
 class Op(StrEnum):
     """What a node does."""
@@ -109,6 +111,9 @@ class Op(StrEnum):
 
     # ---- In kernels alone, for a target that lists it.
     PREFETCH = auto()  # view. A hint that it will soon be used; it changes nothing
+    DOT_U8_I8 = auto()  # a b. Each i32 is four bytes, as u8 and as i8: the sum of their products
+    DOT_I8 = auto()  # a b. The same, with i8 on both sides
+    DOT_I16 = auto()  # a b. The same, with two i16 in each i32
 
 
 class AxisKind(StrEnum):
@@ -184,6 +189,12 @@ MOVEMENT_OPS = _group("RESHAPE PERMUTE PAD SHRINK EXPAND INDEX FLIP WINDOW")
 STRUCTURAL_OPS = _group("IOTA FLIP CAT WINDOW FOLD GATHER SCATTER_ADD UPDATE SCAN ARGSORT")
 RESULT_OPS = _group("LAST HISTORY")
 PREFIX_OPS = _group("PREFIX REDUCE_PREFIX")
+# For each dot product, the types that the bits of its two operands are read as.
+DOT_OPS = {
+    Op.DOT_U8_I8: (dtypes.u8, dtypes.i8),
+    Op.DOT_I8: (dtypes.i8, dtypes.i8),
+    Op.DOT_I16: (dtypes.i16, dtypes.i16),
+}
 
 # What a kernelizer, and a renderer, meets unless it asks for more.
 CORE_GRAPH_OPS = CORE_ALU_OPS | _group(

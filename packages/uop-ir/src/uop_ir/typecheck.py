@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from uop_ir.dtype import DType, dtypes
 from uop_ir.errors import InvalidGraphError
-from uop_ir.ops import MATH_OPS, Op, Repeat, Window
+from uop_ir.ops import DOT_OPS, MATH_OPS, Op, Repeat, Window
 
 if TYPE_CHECKING:
     from uop_ir.node import UOp
@@ -33,6 +33,7 @@ _SIGNATURES: dict[Op, tuple[int, tuple[DType, ...]]] = {
     **dict.fromkeys((Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.CMPLT), (2, _NUMBERS)),
     **dict.fromkeys((Op.DIV, Op.MOD, Op.SHL, Op.SHR), (2, _INTS)),
     **dict.fromkeys((Op.XOR, Op.AND, Op.OR), (2, _BITS)),
+    **dict.fromkeys(DOT_OPS, (2, (dtypes.i32,))),
     Op.CMPEQ: (2, (*_NUMBERS, dtypes.bool)),
 }
 _COMPARISONS = frozenset((Op.CMPLT, Op.CMPEQ))

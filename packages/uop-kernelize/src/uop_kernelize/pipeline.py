@@ -6,6 +6,7 @@ from uop_ir import ELEMENTWISE_OPS, Context, Graph, Op, Plan, run_order
 from uop_kernelize.cpu.kernels import make_kernels
 from uop_kernelize.cpu.machine import budget_for
 from uop_kernelize.fusion.correlate import correlate
+from uop_kernelize.fusion.dots import use_dots
 from uop_kernelize.fusion.fuse import fuse, kept_alone
 from uop_kernelize.fusion.group import group
 from uop_kernelize.fusion.images import lay_out_images
@@ -31,6 +32,7 @@ class Kernelizer:
             graph = correlate(graph, context)
             graph = lay_out_images(graph, context)
             graph = reassociate(graph, context)
+            graph = use_dots(graph, context)
             graph = choose_orders(graph, context)
         order = run_order(graph)
         needs = needed_lengths(order)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from uop_ir import describe_processor, usable_cores
+from uop_ir import Op, describe_processor, usable_cores
 
 CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
@@ -48,6 +48,15 @@ def caches() -> dict[str, int]:
             # Threads that share an L2 cache each keep a block in it. L1 is never planned full.
             sizes[f"l{level}_bytes"] = whole // users.bit_count() if level == "2" else whole
     return sizes
+
+
+def dot_products() -> frozenset[Op]:
+    """The integer dot products that the processor does in an instruction or two."""
+    words = description()
+    if not is_x86():
+        return frozenset([Op.DOT_I8] * ("asimddp" in words))
+    has_vnni = "avx512_vnni" in words or ("avx_vnni" in words and vector_unit()[0] == 32)
+    return frozenset([Op.DOT_I16] + [Op.DOT_U8_I8] * has_vnni)
 
 
 def cores() -> int:

@@ -25,7 +25,7 @@ class _Renderer:
     def target(self, context: Context) -> Target:
         if context.portable:
             return Target(ops=self.ops, parallel_loops=True)
-        ops = self.ops | {Op.PREFETCH}
+        ops = self.ops | {Op.PREFETCH} | cpu.dot_products()
         cores = os.cpu_count() or 1
         return Target(*cpu.vector_unit(), threads=True, ops=ops, cores=cores, parallel_loops=True)
 

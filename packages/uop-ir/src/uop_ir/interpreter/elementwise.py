@@ -18,7 +18,7 @@ import numpy as np
 from uop_ir.dtype import DType, dtypes
 from uop_ir.errors import FaultError
 from uop_ir.node import UOp
-from uop_ir.ops import MATH_OPS, Op
+from uop_ir.ops import DOT_OPS, MATH_OPS, Op
 
 Value = Any  # an array, or a NumPy scalar for shape ()
 Function = Callable[..., Value]
@@ -33,6 +33,8 @@ def function_of(node: UOp, on_arrays: bool = False) -> Function:
         return partial(_cast, node.src[0].dtype, node.dtype)
     if node.op is Op.BITCAST:
         return partial(_bitcast, node.src[0].dtype, node.dtype)
+    if node.op in DOT_OPS:
+        return partial(_dot, *DOT_OPS[node.op])
     if node.op in MATH_OPS:
         return partial(_in_float64, _MATH[node.op])
     if not (node.shape or on_arrays) and node.op in _ON_SCALARS:
@@ -100,6 +102,14 @@ def _bitcast(old: DType, new: DType, a: Value) -> Value:
     if old.is_float and not _all(a == a):
         a = np.where(a == a, a, old.numpy.type(math.nan))[()]
     return a.view(new.numpy)
+
+
+def _dot(a_type: DType, b_type: DType, a: Value, b: Value) -> Value:
+    def parts(words: Value, dtype: DType) -> Value:
+        shifts = np.arange(0, 32, 8 * dtype.itemsize, dtype=np.int32)
+        return (np.expand_dims(words, -1) >> shifts).astype(dtype.numpy).astype(np.int32)
+
+    return (parts(a, a_type) * parts(b, b_type)).sum(-1, dtype=np.int32)
 
 
 def _in_float64(f: Function, *operands: Value) -> Value:

@@ -23,7 +23,7 @@ from uop_ir.interpreter.elementwise import Function, Value, function_of
 from uop_ir.interpreter.memory import check_buffers
 from uop_ir.interpreter.shaped import SHAPED
 from uop_ir.node import UOp
-from uop_ir.ops import ELEMENTWISE_OPS, MATH_OPS, AxisKind, Op
+from uop_ir.ops import DOT_OPS, ELEMENTWISE_OPS, MATH_OPS, AxisKind, Op
 from uop_ir.plan import Kernel, Plan
 from uop_ir.stages import Context
 from uop_ir.walk import toposort
@@ -189,7 +189,7 @@ class _Translation:
     def _value(self, node: UOp, src: Sequence[UOp]) -> Action:
         if node.op is Op.LOAD:
             return self._load(node)
-        if not (node.op in ELEMENTWISE_OPS or node.op is Op.GUARD) or node.shape:
+        if not (node.op in ELEMENTWISE_OPS or node.op in (Op.GUARD, *DOT_OPS)) or node.shape:
             problem = "is used outside its loop" if node.op is Op.RANGE else "cannot be in a kernel"
             raise self._error(f"{node} {problem}")
         registers, a, b = self.registers, src[0], src[-1]

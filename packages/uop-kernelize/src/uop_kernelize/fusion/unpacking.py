@@ -9,7 +9,7 @@ element as it uses it, and one with many does so as it copies a panel to scratch
 
 from __future__ import annotations
 
-from uop_ir import ELEMENTWISE_OPS, Op, UOp, dtypes
+from uop_ir import DOT_OPS, ELEMENTWISE_OPS, Op, UOp, dtypes
 from uop_kernelize.nests.cost import op_cost
 
 # Unpacking may take this many cycles: two shifts, a choice, a zero point and a scale, with casts.
@@ -35,7 +35,7 @@ def _operands(node: UOp) -> list[UOp]:
     if node.op is not Op.REDUCE:
         return []
     term = _unviewed(node.src[0])
-    return [_unviewed(x) for x in term.src] if term.op is Op.MUL else []
+    return [_unviewed(x) for x in term.src] if term.op in (Op.MUL, *DOT_OPS) else []
 
 
 def _unviewed(x: UOp) -> UOp:

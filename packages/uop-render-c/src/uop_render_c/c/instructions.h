@@ -40,3 +40,63 @@ UOP_INLINE u16x8 pack_f16_f32x8(f32x8 x) {
 UOP_INLINE u16x16 pack_f16_f32x16(f32x16 x) {
   return (u16x16)__builtin_ia32_vcvtps2ph512_mask(one_nan_f32x16(x), 0, (i16x16){0}, -1);
 }
+
+#if defined(__SSE2__)
+UOP_INLINE i32x4 dot_i16_i32x4(i32x4 a, i32x4 b, i32x4 c) {
+  return (i32x4)((u32x4)c + (u32x4)__builtin_ia32_pmaddwd128((i16x8)a, (i16x8)b));
+}
+
+#if defined(__AVXVNNI__)
+UOP_INLINE i32x8 dot_i16_i32x8(i32x8 a, i32x8 b, i32x8 c) {
+  __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
+#elif defined(__AVX2__)
+UOP_INLINE i32x8 dot_i16_i32x8(i32x8 a, i32x8 b, i32x8 c) {
+  return (i32x8)((u32x8)c + (u32x8)__builtin_ia32_pmaddwd256((i16x16)a, (i16x16)b));
+}
+
+#if defined(__AVX512VNNI__)
+UOP_INLINE i32x16 dot_i16_i32x16(i32x16 a, i32x16 b, i32x16 c) {
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+#elif defined(__AVX512BW__)
+UOP_INLINE i32x16 dot_i16_i32x16(i32x16 a, i32x16 b, i32x16 c) {
+  __asm__("vpmaddwd %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return (i32x16)((u32x16)c + (u32x16)a);
+}
+
+#if defined(__AVX512VNNI__) && defined(__AVX512VL__)
+UOP_INLINE i32x4 dot_u8_i8_i32x4(i32x4 a, i32x4 b, i32x4 c) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+#elif defined(__AVXVNNI__)
+UOP_INLINE i32x4 dot_u8_i8_i32x4(i32x4 a, i32x4 b, i32x4 c) {
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
+
+#if defined(__AVX512VNNI__) && defined(__AVX512VL__)
+UOP_INLINE i32x8 dot_u8_i8_i32x8(i32x8 a, i32x8 b, i32x8 c) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+#elif defined(__AVXVNNI__)
+UOP_INLINE i32x8 dot_u8_i8_i32x8(i32x8 a, i32x8 b, i32x8 c) {
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+  return c;
+}
+
+#if defined(__AVX512VNNI__)
+UOP_INLINE i32x16 dot_u8_i8_i32x16(i32x16 a, i32x16 b, i32x16 c) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+
+#if defined(__ARM_FEATURE_DOTPROD)
+UOP_INLINE i32x4 dot_i8_i32x4(i32x4 a, i32x4 b, i32x4 c) {
+  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(c) : "w"(a), "w"(b));
+  return c;
+}

@@ -15,7 +15,7 @@ import itertools
 import textwrap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
-from uop_ir import ELEMENTWISE_OPS, AxisKind, Op, StageError, UOp, dtypes
+from uop_ir import DOT_OPS, ELEMENTWISE_OPS, AxisKind, Op, StageError, UOp, dtypes
 from uop_render_c.codegen.code import PRODUCT, SUM, UNARY, Code, Form, Scope, Value
 from uop_render_c.codegen.elementwise import Arithmetic, element_of
 from uop_render_c.codegen.facts import Facts, accumulations, cleared_by, is_innermost, is_unrolled
@@ -90,6 +90,12 @@ class Body:
             elif fused and node in fused:
                 a, b = node.src[fused[node]].src
                 value = self.arithmetic.fma(values[a], values[b], values[node.src[1 - fused[node]]])
+            elif op in DOT_OPS:
+                zero = self.arithmetic.constant(0, node.dtype)
+                value = self.arithmetic.fma(values[node.src[0]], values[node.src[1]], zero, op)
+            elif op is Op.ADD and (dot := node.src[1]).op in DOT_OPS:
+                a, b = dot.src
+                value = self.arithmetic.fma(values[a], values[b], values[node.src[0]], dot.op)
             elif op in ELEMENTWISE_OPS:
                 value = self.arithmetic.apply(node, [values[x] for x in node.src])
             else:

@@ -105,9 +105,10 @@ class Arithmetic:
             return self._compare(_OPERATORS[op], *args)
         return self._float(op, args) if dtype.is_float else self._integer(node, *args)
 
-    def fma(self, a: Value, b: Value, c: Value) -> Value:
+    def fma(self, a: Value, b: Value, c: Value, stem: str = "fma") -> Value:
+        """`a * b + c`, or with `stem` one of the dot products of `a` and `b`, plus `c`."""
         lanes = max(a.lanes, b.lanes, c.lanes)
-        return self.call("fma", *(self.coerce(x, c.element, lanes) for x in (a, b, c)))
+        return self.call(stem, *(self.coerce(x, c.element, lanes) for x in (a, b, c)))
 
     def call(self, stem: str, *args: Value, element: str = "", hoist: bool = False) -> Value:
         """A call of the helper for the last operand's type, which by default is the result's."""

@@ -62,7 +62,7 @@ def paragraphs(*files: str) -> dict[str, str]:
 
 def from_template(name: Name) -> str:
     """The definition of `name` from the most specific template that fits it, or "" if none does."""
-    templates = paragraphs("scalar.h", "vector.h", "half.h", "math.h")
+    templates = paragraphs("scalar.h", "vector.h", "half.h", "dot.h", "math.h")
     if name.lanes > 1:
         suffixes = [f"{name.element}xN", "TxN"]
     else:  # a template for vectors serves scalars too, unless they have one of their own

@@ -202,8 +202,11 @@ def _find(program: CCompiler) -> Compiler:
     ]
     is_gcc = _is_gcc(command[0])
     flags: tuple[str, ...] = FLAGS + GCC_FLAGS * is_gcc
-    if cpu.is_x86() and not any(word.startswith("-march=") for word in command):
+    is_chosen = any(word.startswith(("-march=", "-mcpu=")) for word in command)
+    if cpu.is_x86() and not is_chosen:
         flags += ("-march=native",) + ("-mprefer-vector-width=512",) * (cpu.vector_unit()[0] == 64)
+    elif "asimddp" in cpu.description() and not is_chosen:
+        flags += ("-march=armv8.2-a+dotprod",)
     # Reading the C library takes the linker two thirds of its time. A user's flags may need it.
     is_plain = is_gcc and sys.platform == "linux" and len(command) == 1
     options = (flags, GCC_FEW_PASSES * is_gcc, NO_LIBRARIES if is_plain else LIBRARIES)
