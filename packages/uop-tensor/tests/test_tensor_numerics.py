@@ -5,6 +5,7 @@ import pytest
 from pytest import raises
 from tensor_checks import INT_MIN, close, inf, nan, ones, param, same, together
 
+import uop_ir
 from uop_ir import Op, toposort
 from uop_tensor import Tensor, dtypes, nn
 
@@ -234,3 +235,15 @@ def test_allclose():
     x = Tensor([1.0, inf, nan])
     assert x.allclose(x + 1e-6, equal_nan=True) is True
     assert not x.allclose(x) and not Tensor([1], dtypes.u8).allclose(2, atol=0.5)
+
+
+@pytest.mark.parametrize("source", [dtypes.f32, dtypes.f64], ids=str)
+def test_a_cast_to_integers_saturates_in_one_pass(source):
+    for dtype in (d for d in dtypes.all if d.is_int):
+        low, high = dtype.limits
+        ends = np.array([low, high, high + 1], source.numpy)
+        near = [np.nextafter(ends, 0), ends, np.nextafter(ends, 2 * ends), [-0.9, 3e38, -3e38]]
+        values = np.concatenate(near, dtype=source.numpy).tolist()
+        y = Tensor([*values, np.inf, -np.inf, np.nan], source).cast(dtype)
+        assert not any(map(uop_ir.may_fault, uop_ir.toposort(uop_ir.inline_calls([y.uop]))))
+        assert y.tolist() == [min(max(int(v), low), high) for v in values] + [high, low, 0]

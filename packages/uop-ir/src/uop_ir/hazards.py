@@ -8,6 +8,7 @@ not ask this module, since it is the reference that intervals are tested against
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from uop_ir.node import UOp
@@ -61,5 +62,24 @@ def may_fault(node: UOp) -> bool:
         low, high = node.src[1].bounds
         return low <= 0 <= high
     if node.op is Op.CAST:
-        return node.dtype.is_int and node.src[0].dtype.is_float
+        to_integer = node.dtype.is_int and node.src[0].dtype.is_float
+        return to_integer and not _is_clamped(node.src[0], *node.dtype.limits)
     return node.op in _ALWAYS_SUSPECT or not all(is_in_range(node, x) for x in offsets_of(node))
+
+
+def _is_clamped(x: UOp, low: int, high: int) -> bool:
+    """Floats have no intervals, but `min(max(where(y == y, y, a), b), c)` is plainly in [b, c]."""
+    if x.op is not Op.MIN or (at_least := x.src[0]).op is not Op.MAX:
+        return False
+    if (number := at_least.src[0]).op is not Op.WHERE:
+        return False
+    condition, y, otherwise = number.src
+    is_number = condition.op is Op.CMPEQ and condition.src == (y, y)
+    constants = map(_constant, (otherwise, at_least.src[1], x.src[1]))
+    return is_number and all(low <= c <= high for c in constants)
+
+
+def _constant(x: UOp) -> float:
+    """The one value that `x` has throughout; NaN, which is in no range, if it has none."""
+    x = x.src[0] if x.op is Op.EXPAND else x
+    return float(x.arg) if x.op is Op.CONST else math.nan

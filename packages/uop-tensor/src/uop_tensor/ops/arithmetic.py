@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Union
 
@@ -257,6 +256,7 @@ def convert(x: UOp, dtype: DType) -> UOp:
     if not (x.dtype.is_float and dtype.is_int):
         return x.cast(dtype)
     x, (low, high) = detached(working(x)), dtype.limits
-    above, below = x.lt(math.ldexp(1, high.bit_length())) ^ True, x.lt(low)
-    inside = choose(above.apply(Op.OR, below), 0, x).cast(dtype)
-    return choose(is_nan(x), 0, choose(above, high, choose(below, low, inside)))
+    # The greatest float that fits. A cast of a value that is clamped like this needs no check.
+    top = min(high, float(np.nextafter(x.dtype.numpy.type(high + 1), 0)))
+    inside = equal(x, x).where(x, 0).maximum(low).apply(Op.MIN, top).cast(dtype)
+    return inside if top == high else choose(x.like(top).lt(x), high, inside)
