@@ -93,18 +93,15 @@ def _best_scales(blocks: Tensor, bits: int) -> Tensor:
     """The scales are rounded to bf16 before any code is chosen, so that costs no accuracy."""
     top, bottom = blocks.amax(-1, True), blocks.amin(-1, True)
     largest = (top + bottom < 0).where(bottom, top)
-    best, *others = ((largest / divisor).bfloat16() for divisor in _DIVISORS[bits])
-
-    def error(scales: Tensor) -> Tensor:
-        """In units of the largest weight, so that the squares stay in range."""
-        steps = scales.float()
-        return ((_rounded(blocks, steps, bits) * steps - blocks) / largest).square().sum(-1, True)
-
-    least = error(best)
-    for scales in others:
-        found = error(scales)
-        best, least = (found < least).where(scales, best), found.minimum(least)
-    return best
+    divisors = Tensor(_DIVISORS[bits])
+    if len(divisors) > 1:
+        steps = (largest / divisors).bfloat16().float().unsqueeze(-1)
+        weights = blocks.unsqueeze(2)
+        errors = _rounded(weights, steps, bits) * steps - weights
+        # In units of the largest weight, the squares stay in range.
+        sums = (errors * largest.unsqueeze(-1).reciprocal()).square().sum(-1)
+        divisors = divisors[sums.argmin(-1, True)]
+    return (largest / divisors).bfloat16()
 
 
 def _rounded(blocks: Tensor, scales: Tensor, bits: int) -> Tensor:
