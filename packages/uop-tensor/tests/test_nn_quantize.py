@@ -166,8 +166,9 @@ def peak_of(work):
 
 
 def test_loading_holds_a_checkpoint_once_or_not_at_all(tmp_path):
-    path, matrix = tmp_path / "m.safetensors", normal(1000, 992)
-    nn.save({f"w{k}": matrix for k in range(6)}, path)
-    assert peak_of(lambda: nn.load(path)) < 6.2 * matrix.nbytes
-    assert peak_of(lambda: nn.load(path, lambda _, w: nn.Quantized(w))) < 3.5 * matrix.nbytes
+    path, matrix = tmp_path / "m.safetensors", normal(500, 992)
+    nn.save({f"w{k}": matrix for k in range(24)}, path)
+    whole = path.stat().st_size
+    assert peak_of(lambda: nn.load(path)) < 1.03 * whole
+    assert peak_of(lambda: nn.load(path, lambda _, w: nn.Quantized(w))) < 0.58 * whole
     assert nn.load(path, lambda name, w: (name, w.shape))["w5"] == ("w5", matrix.shape)

@@ -183,8 +183,7 @@ _NAMES_BY_MODULE = {
     "loops": "lower_loops",
     "node": "UOp",
     "ops": "CORE_ALU_OPS CORE_GRAPH_OPS CORE_KERNEL_OPS DOT_OPS ELEMENTWISE_OPS MATH_OPS "
-    "MOVEMENT_OPS "
-    "Axis AxisKind Hazard Op Reduce Window",
+    "MOVEMENT_OPS Axis AxisKind Hazard Op Reduce Window",
     "origins": "Origin Origins",
     "plan": "Kernel Note Plan Storage",
     "plan_text": "format_kernel format_plan",
