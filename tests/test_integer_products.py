@@ -44,3 +44,12 @@ def test_a_renderer_that_lists_no_dot_meets_none():
     y = Tensor(extremes(dtypes.u8, 8, 8), dtypes.u8).int()
     with uop_ir.options(renderer=lambda plan, context: ""):
         assert dots_in(y @ y.T) == (set(), set())
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_a_size_that_changes_leaves_its_padding_out(axis):
+    for size in (21, 26, 19):
+        m, k, n = (size if place == axis else 12 for place in range(3))
+        a, b = extremes(dtypes.u8, m, k), extremes(dtypes.i8, k, n)
+        y = (Tensor(a, dtypes.u8).int() - 3) @ Tensor(b, dtypes.i8).int()
+        assert np.array_equal(y.numpy(), (a - 3) @ b)
