@@ -50,8 +50,8 @@ def test_no_link_is_dead():
     assert [f"{p.name}: {link}" for p, link in links if not leads_somewhere(p, link)] == []
 
 
-def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\(docs/([\w-]+\.md)\)", read("README.md")))
+def test_the_index_lists_every_page():
+    listed = {"README.md", *re.findall(r"\(([\w-]+\.md)\)", read("docs/README.md"))}
     assert {page.name for page in ROOT.glob("docs/*.md")} <= listed
 
 
