@@ -11,6 +11,7 @@ from uop_kernelize.fusion.fuse import fuse, kept_alone
 from uop_kernelize.fusion.group import group
 from uop_kernelize.fusion.images import lay_out_images
 from uop_kernelize.fusion.lengths import needed_lengths, take_lengths
+from uop_kernelize.fusion.masked import stop_at_masks
 from uop_kernelize.fusion.orders import choose_orders
 from uop_kernelize.fusion.reassociate import reassociate
 from uop_kernelize.memory import plan_memory
@@ -34,6 +35,7 @@ class Kernelizer:
             graph = reassociate(graph, context)
             graph = use_dots(graph, context)
             graph = choose_orders(graph, context)
+            graph = stop_at_masks(graph, context)
         order = run_order(graph)
         needs = needed_lengths(order)
         stored = fuse(order, context, needs)

@@ -210,6 +210,8 @@ def _reduce(indexer: Indexer, node: UOp, index: Index) -> Rule:
         if length:
             whole = ZERO.like(extent(axis))
             indexer.spans.append(Span(axis, ZERO, indexer.length(length, axis), whole))
+    if order and order.unmasked:
+        order = order._replace(unmasked=indexer.length(order.unmasked, axes[0]))
     in_order = tuple(axes[k] for k in order.axes) if order and order.axes else axes
     return indexer.fold(op, in_order, term, order)
 

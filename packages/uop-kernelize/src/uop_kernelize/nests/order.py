@@ -32,6 +32,7 @@ class Order(NamedTuple):
     """A way to go through the fold's `axes`, of which the last `joined` count as one.
 
     With LANES, term k along the last axis goes to partial result `k % (vectors * lanes)`.
+    A fold of one axis that stops at a mask is still cut into pieces as if it had `unmasked` terms.
     """
 
     way: Way
@@ -39,6 +40,7 @@ class Order(NamedTuple):
     joined: int = 1
     vectors: int = 1
     lanes: int = 1
+    unmasked: UOp | None = None
 
 
 class Folding(NamedTuple):

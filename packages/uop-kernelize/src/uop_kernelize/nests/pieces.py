@@ -51,8 +51,8 @@ def in_pieces(nest: Nest, blocks: Blocks, grain: int = GRAIN) -> list[Nest]:
     """Nests that together make the fold in its order. All but the last fill blocks of their own."""
     if nest.order is None or nest.term is None:
         return [nest]
-    way = nest.order.way
-    nest = _joined(nest, nest.order.joined)
+    way, unmasked = nest.order.way, nest.order.unmasked
+    nest = _joined(replace(nest, order=nest.order._replace(unmasked=None)), nest.order.joined)
     if any(view.dtype.itemsize == 1 and view.dtype.is_int for view in nest.term_reads):
         # Packed weights come in blocks, which must be axes of the fold, so they shape its order.
         nest = replace(refine(replace(nest, order=None), nest.ids()), order=nest.order)
@@ -60,7 +60,8 @@ def in_pieces(nest: Nest, blocks: Blocks, grain: int = GRAIN) -> list[Nest]:
     if terms <= LONGEST[way] or (way is Way.ANY and not few_outputs):
         return [_in_runs(nest)]
     spans = [nest.span(axis) for axis in nest.fold_axes]
-    sizes = _piece_sizes([span.stop for span in spans], LONGEST[way], grain)
+    lengths = [unmasked] if unmasked and len(spans) == 1 else [span.stop for span in spans]
+    sizes = _piece_sizes(lengths, LONGEST[way], grain)
     most = LONG_CONTRACTION if few_outputs else LONGEST_CONTRACTION
     if way is Way.CHAIN and terms <= most and Product.of(refine(nest, nest.ids())):
         return [nest.with_spans(s._replace(run=n) for s, n in zip(spans, sizes, strict=True))]

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import uop_ir
-from uop_ir import FaultError, Graph, Op, Origins, UOp, dtypes, transform
+from uop_ir import FaultError, Graph, Op, Origins, UOp, band_of, dtypes, transform
 from uop_tensor.engine.anomaly import Detector
 from uop_tensor.engine.faults import error_for
 from uop_tensor.engine.loans import Loan, Overwrites
@@ -37,6 +37,8 @@ class Executable:
         origins: Origins | None = None,
         overwrites: Overwrites = (),
     ) -> None:
+        # A position can shorten loops only if the plan leaves it alone, and costs nothing to copy.
+        overwrites = tuple([(k, x) for k, x in overwrites if not _may_be_position(outputs[k])])
         try:
             graph = _graph(inputs, outputs, origins, overwrites)
             self.compiled = uop_ir.compile(graph, default_numerics="fast")
@@ -91,6 +93,10 @@ class Executable:
             times = f"schedule {schedule:.2f} ms, run {run:.2f} ms"
             print(f"realize: {self.compiled.kernel_count} kernels, {times}", file=sys.stderr)
         return blocks
+
+
+def _may_be_position(x: UOp) -> bool:
+    return x.dtype.is_int and x.size in (1, *band_of(2))
 
 
 def graph_of(walk: Walk, operands: Sequence[Value]) -> Graph:
