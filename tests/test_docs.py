@@ -16,7 +16,11 @@ ROOT = Path(__file__).resolve().parent.parent
 RUN_HERE = [
     "README.md",
     *(f"docs/{name}.md" for name in ("tensor", "from-pytorch", "nn", "numerics", "settings")),
-    *(f"packages/uop-{name}/README.md" for name in ("data", "kernelize", "render-c", "tensor")),
+    "docs/onnx.md",
+    *(
+        f"packages/uop-{name}/README.md"
+        for name in ("data", "kernelize", "onnx", "render-c", "tensor")
+    ),
 ]
 
 

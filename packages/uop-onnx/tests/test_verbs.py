@@ -53,6 +53,8 @@ def test_random_inputs_follow_the_seed(capsys):
         ("run net.onnx -o y.npy", "must end in .npz"),
         ("bench net.onnx --repeats 0", "1 or more"),
         ("explain net.onnx -o net.onnx", "would replace net.onnx"),
+        ("export net.onnx -o out --vary rows=4", "no size 'rows'"),
+        ("export net.onnx x.npy -o out --vary batch=2", "batch is [3]"),
         ("simplify net.onnx", "try one of bench, explain, export, run"),
     ],
 )
@@ -91,6 +93,15 @@ def test_export_builds_alone_and_checks_itself(tmp_path):
     weights.write_bytes(weights.read_bytes()[:8] + bytes(8) + weights.read_bytes()[16:])
     result = subprocess.run("./a.out", cwd="out", capture_output=True, text=True)
     assert result.returncode == 1 and "but model.outputs has" in result.stderr
+
+
+def test_an_exported_size_may_vary(tmp_path):
+    assert uop("export net.onnx -o out --vary batch=2:6") == 0
+    assert "ok: the results match" in built_and_run("out").stdout
+    (tmp_path / "three").write_bytes(np.int64(3).tobytes() + normal(3, 2, 2).tobytes())
+    subprocess.run(["./a.out", "-i", "../three", "-o", "../results"], cwd="out", check=True)
+    expected = [x.numpy().ravel() for x in uop_onnx.load("net.onnx")(normal(3, 2, 2))]
+    np.testing.assert_allclose(np.fromfile("results", "f"), np.concatenate(expected), atol=1e-5)
 
 
 def test_a_model_that_draws_and_quantises_is_exported(tmp_path):

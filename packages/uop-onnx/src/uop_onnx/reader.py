@@ -20,7 +20,7 @@ from onnx.defs import OpSchema
 
 import uop_onnx.ops  # noqa: F401  (it fills the table)
 from uop_ir import DType
-from uop_onnx import functions, passes
+from uop_onnx import functions, passes, qlinear
 from uop_onnx.errors import ModelError, UnsupportedError
 from uop_onnx.files import read_array
 from uop_onnx.graph import Graph, Node, Port, Scope
@@ -108,11 +108,12 @@ class Reader:
         _define(place, [x.name for x in (*inputs, *proto.initializer)], "the graph's inputs")
 
         nodes, literals = [], {}
-        for k, given in enumerate(proto.node):
-            if (node := self.node(given, k, opset, place)) and node.op.name == "Constant":
-                literals[given.output[0]] = np.zeros(()) if self.lacks else _constant(node)
-            elif node:
-                nodes.append(node)
+        for k, written in enumerate(proto.node):
+            for given, version in qlinear.standard_nodes(written, opset):
+                if (node := self.node(given, k, version, place)) and node.op.name == "Constant":
+                    literals[given.output[0]] = np.zeros(()) if self.lacks else _constant(node)
+                elif node:
+                    nodes.append(node)
         outputs = [self.port(x) for x in proto.output]
         _check_defined(place, [x.name for x in outputs], "the graph's result")
 
@@ -175,6 +176,9 @@ class Reader:
         if function := self.functions.get((proto.domain, name, proto.overload)):
             inside = Place(ChainMap({"": None}), place.depth)
             version = _opset_of(function.opset_import) or opset
+            declared = {*function.attribute, *(x.name for x in function.attribute_proto)}
+            for key in (x.name for x in proto.attribute if x.name not in declared):
+                self.lack(f"the attribute {key} of {name}", where)
             body = self.graph(functions.as_graph(function, proto), version, inside)
             node = Node(label, _operator("a function"), inputs, outputs, {"body": body})
         elif proto.domain not in ("", "ai.onnx"):

@@ -30,6 +30,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("-i", "--input", action="append", default=[], help="the same, as a flag")
     sizes = "a named size of the random inputs (default: 1), or an input's shape, as in x=1,3,64"
     add("--size", action="append", default=[], metavar="NAME=N", help=sizes)
+    parser.set_defaults(vary=[])  # only `export` has this flag
     add("--seed", type=int, default=0, help="of the random inputs and ops (default: 0)")
 
 
@@ -44,7 +45,8 @@ def on_model(
             raise UopError(f"--seed is {args.seed}; it must be 0 or more")
         model = load(args.model)
         inputs = _from_files(model, [*args.files, *args.input])
-        inputs |= _random(model, inputs, args.size, np.random.default_rng(args.seed))
+        largest = {name: values[-1] for name, values in args.vary}
+        inputs |= _random(model, inputs, args.size, largest, np.random.default_rng(args.seed))
         Tensor.manual_seed(args.seed)
         try:
             with no_grad():
@@ -87,9 +89,11 @@ def _read(path: str) -> Array | Arrays:
             raise InputError(f"{path} is not a whole .npy or .npz file of numbers") from None
 
 
-def _random(model: Model, given: Arrays, words: list[str], rng: np.random.Generator) -> Arrays:
+def _random(
+    model: Model, given: Arrays, words: list[str], usual: dict[str, int], rng: np.random.Generator
+) -> Arrays:
     """Floats are standard normal. Others are 0 or 1, which suits token ids and masks alike."""
-    sizes: dict[Any, tuple[int, ...]] = {}
+    sizes: dict[Any, tuple[int, ...]] = {name: (n,) for name, n in usual.items()}
     for port in model.inputs:
         pairs = zip(port.shape or (), np.shape(given.get(port.name, 0)), strict=False)
         sizes |= {name: (n,) for name, n in pairs if isinstance(name, str)}
