@@ -69,3 +69,13 @@ def test_nothing_is_prepared_that_is_in_order_or_would_take_much_memory(runs, mo
     assert count(runs, lambda: jit(lambda x: x @ w.T + narrow.float() * 2)(x))[1] == 1
     monkeypatch.setattr(prepared, "MOST_BYTES", 1000)
     assert count(runs, lambda: jit(lambda x: x @ w + x @ (w * 2))(x))[1] == 1
+
+
+def test_the_sums_of_a_narrow_matrix_are_made_once(runs):
+    matrix = rng.integers(0, 256, (64, 48), np.uint8)
+    w, x = Tensor(matrix), Tensor(np.arange(48))
+    f = jit(lambda x: x * w.sum(0))
+    for plans in (2, 1):
+        y, found = count(runs, lambda: f(x))
+        assert found == plans and y.tolist() == (np.arange(48) * matrix.sum(0, int)).tolist()
+    assert matrix.size not in runs[0]

@@ -97,12 +97,11 @@ def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Tensor:
     """(a - p) @ (b - q), multiplied out so that the product itself is of 8-bit numbers."""
-    left, right, p, q = a.int(), b.int(), _nonzero(a_zero), _nonzero(b_zero)
-    y = left @ right
+    y, p, q = a.int() @ b.int(), _nonzero(a_zero), _nonzero(b_zero)
     if p is not None:
-        y = y - _by_row(p).int() * (right.sum(-2 % b.ndim, min(a.ndim, b.ndim) > 1, dtype=y.dtype))
+        y = y - _by_row(p).int() * b.sum(-2 % b.ndim, min(a.ndim, b.ndim) > 1).int()
     if q is not None:
-        rows = left.sum(-1, b.ndim > 1, dtype=y.dtype)
+        rows = a.sum(-1, b.ndim > 1, dtype=y.dtype)
         rows = rows if p is None else rows - _by_row(p).int() * a.shape[-1]
         y = y - rows * _by_column(q).int()
     return y
