@@ -26,20 +26,23 @@ from uop_ir.driver.plan_key import is_foreign, plan_key
 from uop_ir.driver.progress import progress
 from uop_ir.dtype import NARROW_INTEGERS
 from uop_ir.errors import InvalidGraphError
-from uop_ir.graph import Graph
+from uop_ir.graph import Graph, version_of
 from uop_ir.inlining import inline_calls
 from uop_ir.lower.calls import inline_keeping_arguments
 from uop_ir.lower.elementwise import LOWERABLE_OPS, lower_elementwise, lower_plan
 from uop_ir.lower.empty import remove_empty_values
 from uop_ir.lower.faults import make_faults_explicit, secure_loops
 from uop_ir.lower.prefixes import lower_prefixes
+from uop_ir.lower.slices import join_slices
 from uop_ir.lower.sorting import shorten_sorts
 from uop_ir.lower.spared import spare_buffers
+from uop_ir.lower.updates import join_updates
 from uop_ir.lower.writes import isolate_lost_writes
 from uop_ir.node import UOp
 from uop_ir.ops import MATH_OPS, PREFIX_OPS, STRUCTURAL_OPS, Hazard, Op
 from uop_ir.plan import Plan
 from uop_ir.plan_text import format_plan
+from uop_ir.repeats.roll import roll_loops
 from uop_ir.rewrite import is_recording, record_rewrites
 from uop_ir.stages import Context, Numerics, Target
 from uop_ir.swap.boundary import call_stage, describe, simplify
@@ -199,6 +202,10 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
         graph = lower_loops(graph)
     if Op.ARGSORT in present:
         graph = shorten_sorts(graph)
+    if context.opt and not is_foreign("kernelizer", settings()) and _only_computes(graph):
+        joined = join_slices(join_updates(graph.roots))
+        graph = graph.with_roots(roll_loops(joined, context.numerics == "fast"))
+        present = _ops_in(graph.roots)
     if is_swapped("expander"):
         graph = _expand_math(graph, context)
     if Op.REPEAT in present:
@@ -237,6 +244,12 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
 
         graph = lower_structural(graph, STRUCTURAL_OPS - ops, context)
     return graph
+
+
+def _only_computes(graph: Graph) -> bool:
+    """Whether a graph reads nothing that it has written, so that its values may be regrouped."""
+    reads = (u for u in toposort(graph.roots) if u.op in (Op.LOAD, Op.KERNEL))
+    return all(u.op is Op.LOAD and version_of(u.src[0]).op is Op.BUFFER for u in reads)
 
 
 def _expanded(body: list[UOp], context: Context) -> list[UOp]:

@@ -71,7 +71,7 @@ class _Writer:
     def write(self, questions: list[Question], plan: Callable[[Graph], Plan]) -> list[UOp]:
         loop = self.loop
         watched = dict.fromkeys(value for op, value in questions if op is Op.HISTORY)
-        inputs = {v: self.read(xs).row(self.row, v.size) for v, xs in loop.sequences.items()}
+        inputs = {v: self.read_row(xs, v.size) for v, xs in loop.sequences.items()}
         inputs |= {v: self.read(x) for v, x in loop.constants.items()}
         outputs: list[tuple[UOp, _Place]] = []
         answers: dict[Question, _Place] = {}
@@ -114,6 +114,11 @@ class _Writer:
         while value.op is Op.RESHAPE:
             value = value.src[0]
         return _Place(self._param(value))
+
+    def read_row(self, rows: UOp, size: int) -> _Place:
+        if rows.op is Op.FLIP and rows.arg == (0,):
+            return self.read(rows.src[0]).row(-self.row + (self.loop.steps - 1), size)
+        return self.read(rows).row(self.row, size)
 
     def new(self, dtype: DType, size: int) -> _Place:
         return _Place(self._param(UOp.alloc(next(self.numbers), dtype, size)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from uop_ir.dtype import DType, dtypes
@@ -128,10 +128,14 @@ class Results:
         """A carry's value after the last step."""
         return self.answer((Op.LAST, carry))
 
-    def history(self, value: UOp) -> UOp:
-        """The value in every step, stacked. Of a view, only what it reads is stored."""
+    def history(self, value: UOp, ops: Collection[Op] = ()) -> UOp:
+        """The value in every step, stacked. Of a view, only what it reads is stored.
+
+        The same holds for the elementwise `ops`, which are then done for all the steps at once.
+        """
         loop, nodes = self._loop, toposort([value])
-        views, varying = views_among(nodes), loop.varying(nodes)
+        views = views_among(nodes).union(u for u in nodes if u.op in ops)
+        varying = loop.varying(nodes)
         rows: dict[UOp, UOp] = {}
         for node in toposort([value], lambda u: u.src if u in views and u in varying else ()):
             if node not in varying:

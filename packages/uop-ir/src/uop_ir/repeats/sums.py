@@ -8,6 +8,7 @@ The large one keeps its sums in registers, and needs only the history of its ope
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -41,12 +42,20 @@ def take_out_sums(loop: Loop, watched: Sequence[UOp]) -> dict[UOp, tuple[UOp, UO
             return splat(node.src[0]) == 0
         return node in wide or node in loop.sequences
 
+    def added_to(carry: UOp) -> UOp | None:
+        """`a + b`, if the carry's next value is `carry + a + b` and nothing else reads it."""
+        total, terms = loop.nexts[carry], []
+        while total.op is Op.ADD and uses[total] == 1:
+            total, term = total.src[::-1] if total.src[1] is carry else total.src
+            terms.append(term)
+        is_sum = terms and total is carry and uses[carry] == 1
+        return functools.reduce(UOp.__add__, reversed(terms)) if is_sum else None
+
     taken = {}
-    for carry, total in list(loop.nexts.items()):
-        if total.op is Op.ADD and carry in total.src and uses[carry] == uses[total] == 1:
-            term = total.src[total.src[0] is carry]
+    for carry in list(loop.nexts):
+        if carry.dtype.is_float and loop.count is None and (term := added_to(carry)):
             parts = [u for u in _linear_part(term) if u.op not in _LINEAR]
-            if term.dtype.is_float and loop.count is None and all(map(is_gathered, parts)):
+            if all(map(is_gathered, parts)):
                 taken[carry] = loop.starts.pop(carry), term
                 del loop.nexts[carry]
     return taken

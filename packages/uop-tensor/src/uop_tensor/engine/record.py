@@ -57,7 +57,7 @@ def record(recipe: Recipe, src: Sequence[Value]) -> Value:
                 turns = x.turns + (x.made_at < turn_began)
     if len(src) == 2 and (src[0].op is recipe or src[1].op is recipe):
         turns = max(turns, turns_of_total(recipe, src))
-    elif len(src) > 2 * MOST_TURNS and not state.symbolic:
+    elif len(src) > 2 * MOST_TURNS and not (tracked or state.symbolic):
         for run in like_runs(src, MOST_TURNS):
             catch_up(run)
     if tracked and (state.no_grad or True not in recipe.differentiable):
