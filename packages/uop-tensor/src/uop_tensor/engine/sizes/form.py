@@ -6,6 +6,8 @@
 The numbers are each node's shape, each constant, and the amounts of each pad. Nothing is lost, so
 two graphs with equal forms and equal numbers are equal. Whether a size is 0, 1 or more is part of
 the form, since broadcasting and many shortcuts depend on that.
+
+A loop's body is among the steps too, before the loop itself, whose shape is its number of rows.
 """
 
 from __future__ import annotations
@@ -17,15 +19,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from uop_ir import DType, Op, Scalar, UOp, inline_calls, may_fault, toposort
+from uop_ir import DType, Loop, Op, Scalar, UOp, inline_calls, may_fault, toposort
 from uop_tensor.engine.cache import Cache
-from uop_tensor.engine.value import Recipe, Value, Walk, constant
+from uop_tensor.engine.value import Recipe, Shape, Value, Walk, constant
 
 Numbers = NDArray[np.int64]
 
 LARGEST_REPEATED = 16  # steps
 
 _CONST, _PARAM, _PAD, _GUARD, _CALL = Op.CONST, Op.PARAM, Op.PAD, Op.GUARD, Op.CALL
+_REPEAT, _RESULTS = Op.REPEAT, {Op.LAST, Op.HISTORY}
 _RISKY = {Op.DIV, Op.MOD, Op.SHL, Op.SHR, Op.CAST}  # asking every node would double the time
 _RISKY |= {Op.SHRINK, Op.UPDATE, Op.INDEX, Op.GATHER, Op.SCATTER_ADD}
 _FLOAT, _BITS = struct.Struct("d"), struct.Struct("q")
@@ -40,6 +43,12 @@ class Step(NamedTuple):
     dtype: DType
     sizes: tuple[int, ...]
     may_fault: bool
+
+
+class Variable(NamedTuple):
+    """The `arg` of a param that belongs to a loop's body: which of the loop's operands it is."""
+
+    position: int
 
 
 class Form:
@@ -79,41 +88,69 @@ def split(recipe: Recipe) -> Split:
 
 
 def _split(params: Sequence[UOp], outputs: Sequence[UOp]) -> Split:
-    steps: list[Any] = []
-    numbers: list[int] = []
-    places: dict[UOp, int] = {}
+    scope = _Scope([], [])
+    results = scope.steps_for([*params, *outputs])[len(params) :]
+    key = tuple(scope.steps), len(params), results
+    form = _forms.get(key) or _forms.put(key, Form(*key))
+    return Split(form, np.array(scope.numbers, np.int64))
 
-    def write(node: UOp) -> int:
-        op, arg, shape = node.op, node.arg, node.shape
-        src = tuple([places[x] if x in places else write(x) for x in node.src])
-        numbers.extend(shape)
+
+class _Scope:
+    """Adds the nodes of a recipe, or of a loop's body in it, to the `steps` and `numbers`."""
+
+    def __init__(self, steps: list[Any], numbers: list[int]) -> None:
+        self.steps, self.numbers = steps, numbers
+        self.places: dict[UOp, int] = {}
+        self.bodies: dict[UOp, _Scope] = {}
+
+    def steps_for(self, roots: Sequence[UOp]) -> tuple[int, ...]:
+        nodes, places = toposort(roots), self.places
+        if _CALL in {node.op for node in nodes}:
+            return self.steps_for(inline_calls(roots))
+        # Two constants are one node when their sizes happen to be equal, which must not change the
+        # form. So a small graph of constants is written out again at each of its uses.
+        repeated: dict[UOp, int] = {}  # the number of steps in each
+        for node in nodes:
+            count = 1 + sum([repeated.get(x, LARGEST_REPEATED) for x in node.src])
+            if count <= LARGEST_REPEATED and node.op is not _PARAM and node.op is not _REPEAT:
+                repeated[node] = count
+            elif node not in places:
+                places[node] = self._write(node)
+        return tuple([places[x] if x in places else self._write(x) for x in roots])
+
+    def _write(self, node: UOp) -> int:
+        op, arg, shape, places = node.op, node.arg, node.shape, self.places
+        src = tuple([places[x] if x in places else self._write(x) for x in node.src])
+        own: Sequence[int] = ()
         if op is _CONST:
-            numbers.append(bits_of(arg, node.dtype))
-            arg = None
+            own, arg = [bits_of(arg, node.dtype)], None
         elif op is _PAD:
-            numbers.extend([amount for pair in arg for amount in pair])
-            arg = None
+            own, arg = [amount for pair in arg for amount in pair], None
         elif op is _GUARD:
             arg = arg.kind  # its message may name a size
-        sizes = tuple([n if n < 2 else 2 for n in shape])
-        steps.append((op, src, arg, node.dtype, sizes, op in _RISKY and may_fault(node)))
-        return len(steps) - 1
+        elif op is _REPEAT:
+            src += self._body_of(node)
+            shape, arg = (arg.steps,), (arg.reverse, len(arg.nexts), arg.sequences)
+        elif op in _RESULTS:
+            src, arg = src + self.bodies[node.src[0]].steps_for([arg]), None
+        step = self._add(op, src, arg, node.dtype, shape, op in _RISKY and may_fault(node))
+        self.numbers.extend(own)
+        return step
 
-    # Two constants are one node when their sizes happen to be equal, which must not change the
-    # form. So a small graph of constants is written out again at each of its uses.
-    repeated: dict[UOp, int] = {}  # the number of steps in each
-    for node in toposort([*params, *outputs]):
-        if node.op is _CALL:
-            return _split(params, inline_calls(outputs))
-        count = 1 + sum([repeated.get(x, LARGEST_REPEATED) for x in node.src])
-        if count <= LARGEST_REPEATED and node.op is not _PARAM:
-            repeated[node] = count
-        else:
-            places[node] = write(node)
-    results = tuple([places[x] if x in places else write(x) for x in outputs])
-    key = tuple(steps), len(params), results
-    form = _forms.get(key) or _forms.put(key, Form(*key))
-    return Split(form, np.array(numbers, np.int64))
+    def _body_of(self, repeat: UOp) -> tuple[int, ...]:
+        """The steps for a loop's variables, and then for the next values of its carries."""
+        loop, body = Loop.of(repeat), _Scope(self.steps, self.numbers)
+        for k, x in enumerate(loop.given):
+            body.places[x] = self._add(_PARAM, (), Variable(k), x.dtype, x.shape, False)
+        self.bodies[repeat] = body
+        return body.steps_for([*loop.given, *loop.nexts.values()])
+
+    def _add(
+        self, op: Op, src: tuple[int, ...], arg: Any, dtype: DType, shape: Shape, risky: bool
+    ) -> int:
+        self.numbers.extend(shape)
+        self.steps.append((op, src, arg, dtype, tuple([n if n < 2 else 2 for n in shape]), risky))
+        return len(self.steps) - 1
 
 
 def split_record(walk: Walk, operands: Sequence[Value]) -> tuple[Hashable, Numbers]:

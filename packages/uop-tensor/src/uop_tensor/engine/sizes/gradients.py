@@ -89,12 +89,17 @@ def gradient_recipe(
 
 def _seen_by_rules(recipe: Recipe) -> tuple[Hashable, ...]:
     if (seen := _sizes_seen.get(recipe)) is None:
-        nodes = [u for u in toposort(recipe.outputs) if u.op not in _ONLY_COPY_SIZES]
-        seen = _sizes_seen.put(recipe, tuple(map(_seen_by_rule, nodes)))
+        seen = _sizes_seen.put(recipe, _seen_under(recipe.outputs))
     return seen
 
 
+def _seen_under(roots: Sequence[UOp]) -> tuple[Hashable, ...]:
+    return tuple([_seen_by_rule(u) for u in toposort(roots) if u.op not in _ONLY_COPY_SIZES])
+
+
 def _seen_by_rule(node: UOp) -> Hashable:
+    if node.op in (Op.REPEAT, Op.LAST, Op.HISTORY):
+        return _seen_under(node.arg.nexts if node.op is Op.REPEAT else [node.arg])
     if not node.dtype.is_float or (node.op is Op.REDUCE and node.arg.op is not Op.MUL):
         return None
     if node.op is not Op.SHRINK:

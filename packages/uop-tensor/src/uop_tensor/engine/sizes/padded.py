@@ -47,9 +47,10 @@ class Room:
         top: Callable[[Symbol], int],
         earlier: Sequence[int] = (),
     ) -> None:
-        self._table, self._values, self._choose, self._top = table, values, choose, top
+        self.table, self._values, self._choose, self._top = table, values, choose, top
         self._samples = values, earlier or values
         self.capacities: dict[Symbol, int] = {}
+        self.loops: dict[UOp, Callable[[tuple[Op, UOp]], UOp]] = {}  # what gives each one's results
         self._equal: set[tuple[Sizes, Sizes]] = set()
 
     def products(self, sizes: Sizes) -> tuple[int, ...]:
@@ -86,7 +87,7 @@ class Room:
         """One of the numbers, as a scalar."""
         if isinstance(number, int):
             return UOp.const(number_from(number, dtype), dtype)
-        bits = self._table.index(number.index)
+        bits = self.table.index(number.index)
         return (bits.bitcast(dtypes.f64) if dtype.is_float else bits).cast(dtype)
 
     def length(self, size: Size) -> UOp:

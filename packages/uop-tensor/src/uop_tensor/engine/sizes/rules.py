@@ -15,12 +15,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from uop_ir import ELEMENTWISE_OPS, Hazard, Op, UOp, dtypes
-from uop_tensor.engine.sizes.form import Step
+from uop_ir import ELEMENTWISE_OPS, Hazard, Loop, Op, UOp, dtypes
+from uop_tensor.engine.sizes.form import Step, Variable
 from uop_tensor.engine.sizes.padded import Padded, Room, Sizes, clamped, resized
 from uop_tensor.engine.sizes.pattern import Size, Symbol
 from uop_tensor.engine.sizes.reshaping import reshaped
 from uop_tensor.engine.value import Shape
+
+# The params of a loop's body are numbered from here, apart from those of the plan around it.
+_FIRST_VARIABLE = 1 << 30
 
 
 class NoRuleError(Exception):
@@ -40,6 +43,11 @@ class Use(NamedTuple):
 
 
 def padded(room: Room, use: Use) -> Padded:
+    if use.step.op is Op.REPEAT:
+        return Padded(_repeat(room, use), use.sizes)
+    if isinstance(use.step.arg, Variable):
+        number = _FIRST_VARIABLE + use.step.arg.position
+        return Padded(UOp.param(number, use.step.dtype, room.shape(use.sizes)), use.sizes)
     if 0 in use.sizes:
         return Padded(UOp.const(0, use.step.dtype, room.shape(use.sizes)), use.sizes)
     if rule := _RULES.get(use.step.op):
@@ -220,6 +228,36 @@ def _scatter_add(room: Room, use: Use) -> UOp:
     return use.on(x.node, _index_into(room, use, indices, x.sizes[0]), added)
 
 
+# ---- Loops. The body's steps follow the same rules, so the body needs the symbols' values too.
+
+
+def _repeat(room: Room, use: Use) -> UOp:
+    """The loop stops after the true number of rows."""
+    (count, *rest), (reverse, carries, sequences), (rows,) = use.src, use.step.arg, use.sizes
+    given = (len(rest) - carries) // 2
+    pairs = [(v.node, x.node) for x, v in zip(rest[:given], rest[given:], strict=False)]
+    length = room.length(rows)
+    visited = length if count.literal == rows else count.node.apply(Op.MIN, length)
+    loop = Loop(room.capacity(rows), reverse, visited)
+    loop.starts, loop.sequences = dict(pairs[:carries]), dict(pairs[carries:][:sequences])
+    loop.constants = dict(pairs[carries + sequences :]) | {room.table: room.table}
+    loop.nexts = {
+        v: _true_part(room, x) for v, x in zip(loop.starts, rest[2 * given :], strict=True)
+    }
+    results = loop.close()
+    room.loops[results.repeat] = results.answer
+    return results.repeat
+
+
+def _result(room: Room, use: Use) -> UOp:
+    loop, value = use.src
+    return room.loops[loop.node]((use.step.op, _true_part(room, value)))
+
+
+def _true_part(room: Room, x: Padded) -> UOp:
+    return x.node if x.node.op is Op.PARAM else x.node.prefix(room.lengths(x.sizes))
+
+
 _RULES: dict[Op, Callable[[Room, Use], UOp]] = {
     **dict.fromkeys(ELEMENTWISE_OPS, _elementwise),
     **dict.fromkeys((Op.STAGE, Op.PERMUTE, Op.STACK, Op.WINDOW, Op.SCAN), _as_it_is),
@@ -238,4 +276,6 @@ _RULES: dict[Op, Callable[[Room, Use], UOp]] = {
     Op.ARGSORT: _argsort,
     Op.GATHER: _gather,
     Op.SCATTER_ADD: _scatter_add,
+    Op.LAST: _result,
+    Op.HISTORY: _result,
 }
