@@ -267,8 +267,8 @@ def test_the_gradient_of_a_chain_of_updates_is_linear_work():
         x.square().sum().backward()
         return row
 
+    assert operations(plan(gradient(160).grad)) <= 2.1 * operations(plan(gradient(80).grad))
     row = gradient(20)
-    assert operations(plan(gradient(40).grad)) <= 2.1 * operations(plan(row.grad))
     np.testing.assert_allclose(row.grad.numpy(), 2 * 2470 * row.numpy(), rtol=1e-5)
 
 
