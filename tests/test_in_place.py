@@ -73,6 +73,12 @@ def test_training_in_place_gives_what_training_into_fresh_memory_does(optimizer)
     assert trained() == expected
 
 
+def test_a_result_is_rounded_alike_in_place_and_in_fresh_memory():
+    p, a, b = (data(3, 4000)[k].realize() for k in range(3))
+    fresh = (p + a * b).tolist()
+    assert p.assign(p + a * b).tolist() == fresh
+
+
 @pytest.mark.parametrize(("rows", "n"), [(37, 131), (2048, 65)])
 def test_a_fold_whose_tiles_overlap_updates_each_element_once(rows, n):
     x = Tensor(np.arange(rows * n).reshape(rows, n) % 7).float().realize()
@@ -173,6 +179,24 @@ def test_patches_are_taken_back_if_a_check_on_their_result_fails(compiler):
             step(row, Tensor(at)).item()
         if at == 5 or compiler is jit:  # without `jit`, an assignment that can be computed stands
             assert cache.tolist() == before
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_a_failed_step_spares_a_value_that_others_are_made_from(is_checked):
+    (a, b, c), table = ((Tensor.ones(40) * k).realize() for k in (1, 2, 3)), Tensor.arange(10)
+
+    @jit
+    def step(at):
+        new = a * 2 + b
+        a.assign(new), b.assign(new), c.assign(c + new)
+        return table[at] + (table[c[0].int()] if is_checked else 7), new
+
+    with pytest.raises(IndexError):
+        step(Tensor(10))
+    assert [x.tolist() for x in (a, b, c)] == [[k] * 40 for k in (1, 2, 3)]
+    found, new = step(Tensor(1))
+    assert [x.tolist() for x in (new, a, b, c)] == [[k] * 40 for k in (4, 4, 4, 7)]
+    assert found.item() == 8
 
 
 def test_results_that_read_each_others_operands_see_the_old_values():
