@@ -19,8 +19,12 @@ def operands(node: UOp) -> Sequence[UOp]:
 
 def toposort(roots: Iterable[UOp], edges: Edges = operands) -> list[UOp]:
     """Every node under `roots`, once, after its operands: depth first, left to right."""
+    return _unseen(roots, edges, set())
+
+
+def _unseen(roots: Iterable[UOp], edges: Edges, seen: set[UOp]) -> list[UOp]:
+    """The same walk, which does not enter the nodes in `seen`, and adds to them."""
     order: list[UOp] = []
-    seen: set[UOp] = set()
     path: list[tuple[UOp, Iterator[UOp]]] = []  # each node that is open, and its later siblings
     pending, is_usual = iter(roots), edges is operands
     while True:
@@ -50,20 +54,24 @@ def transform(
     `change` sees each node with its new operands, and may return another to stand for it. A node
     in `replace` becomes what it maps to, and is not entered.
     """
-    new = dict(replace or {})
+    return _rebuild(roots, change, dict(replace or {}))
+
+
+def _rebuild(
+    roots: Sequence[UOp], change: Callable[[UOp], UOp | None] | None, new: dict[UOp, UOp]
+) -> list[UOp]:
     find = new.__getitem__
-    for node in toposort(roots, (lambda u: () if u in new else operands(u)) if new else operands):
-        if node not in new:
-            src = node.src
-            src = (src[0], *map(find, src[1:])) if node.op is _CALL else tuple(map(find, src))
-            rebuilt = node if src == node.src else node.with_src(src)
-            new[node] = change(rebuilt) or rebuilt
-    return [new[root] for root in roots]
+    for node in _unseen(roots, operands, set(new)):
+        src = node.src
+        src = (src[0], *map(find, src[1:])) if node.op is _CALL else tuple(map(find, src))
+        rebuilt = node if src == node.src else node.with_src(src)
+        new[node] = (change and change(rebuilt)) or rebuilt
+    return [*map(find, roots)]
 
 
 def substitute(roots: Sequence[UOp], replace: Mapping[UOp, UOp]) -> list[UOp]:
     """`roots` with some nodes replaced, all at once."""
-    return transform(roots, lambda _: None, replace)
+    return _rebuild(roots, None, dict(replace))
 
 
 def rebuilt(root: UOp, known: dict[UOp, UOp]) -> UOp:

@@ -18,8 +18,8 @@ import functools
 from uop_ir.dtype import dtypes
 from uop_ir.graph import Graph
 from uop_ir.node import UOp
-from uop_ir.ops import Op
-from uop_ir.walk import toposort
+from uop_ir.ops import ELEMENTWISE_OPS, Op
+from uop_ir.walk import rebuilt, toposort
 
 
 def spare_buffers(graph: Graph, slots: tuple[int, ...]) -> Graph:
@@ -30,16 +30,39 @@ def spare_buffers(graph: Graph, slots: tuple[int, ...]) -> Graph:
     if not (checks := {root: _all(root.src[0]) for root in graph.roots if root.op is Op.CHECK}):
         return graph
     passed = UOp(Op.STAGE, (functools.reduce(lambda a, b: a.apply(Op.AND, b), checks.values()),))
+    spared = {buffer for buffer in graph.buffers if buffer.arg in slots}
+    stores = {root: root.src[1] for root in graph.roots if root.src[0] in spared}
+    # Nobody sees the results of a failed run. So all who use a new value may take the guarded one,
+    # which saves storing both: Adam's new moments, for one, are also used for the parameter.
+    shared = {_unflattened(store.src[1]): store.src[0] for store in stores.values()}
+    known = {node: node for node in toposort([passed])}
+    taken: dict[UOp, UOp] = {}
+    for node in toposort(graph.roots):
+        is_arithmetic = node.op in ELEMENTWISE_OPS and node.dtype.is_float
+        if node in shared and is_arithmetic and node not in known:
+            known[node] = _either(passed, rebuilt(node, known), shared[node].load())
+            taken[node] = shared[node]
 
     def guarded(root: UOp) -> UOp:
         if root in checks:
             return root.with_src((checks[root],))
-        buffer, store = root.src
-        if buffer.op is not Op.BUFFER or buffer.arg not in slots:
-            return root
-        return buffer.after(buffer.store(_unless_failed(store.src[1], buffer.load(), passed)))
+        if root not in stores or taken.get(_unflattened(stores[root].src[1])) is root.src[0]:
+            return rebuilt(root, known)
+        buffer, new = stores[root].src
+        return buffer.after(
+            buffer.store(_unless_failed(rebuilt(new, known), buffer.load(), passed))
+        )
 
     return graph.with_roots([*map(guarded, graph.roots)])
+
+
+def _unflattened(x: UOp) -> UOp:
+    return x.src[0] if x.op is Op.RESHAPE else x
+
+
+def _either(passed: UOp, new: UOp, old: UOp) -> UOp:
+    flags = passed.reshape((1,) * len(new.shape)).expand(new.shape)
+    return flags.where(new, old.reshape(new.shape))
 
 
 def _all(condition: UOp) -> UOp:
@@ -50,19 +73,16 @@ def _all(condition: UOp) -> UOp:
 
 
 def _unless_failed(new: UOp, old: UOp, passed: UOp) -> UOp:
-    def either(a: UOp, b: UOp) -> UOp:
-        return passed.reshape((1,) * len(a.shape)).expand(a.shape).where(a, b)
-
     updates, base = [], new
     while base.op in (Op.UPDATE, Op.RESHAPE):
         updates += [base] * (base.op is Op.UPDATE)
         base = base.src[0]
     if base is not old or not updates:
-        shaped = new.src[0] if new.op is Op.RESHAPE else new
-        return either(shaped, old.reshape(shaped.shape)).reshape(old.shape)
+        return _either(passed, _unflattened(new), old).reshape(old.shape)
     for update in updates:  # the latest first
         before, patch, *offsets = update.src
-        now = (new.src[0] if new.op is Op.RESHAPE else new).reshape(before.shape)
+        now = _unflattened(new).reshape(before.shape)
         saved = UOp(Op.STAGE, (before.shrink(offsets, patch.shape),))
-        new = UOp(Op.UPDATE, (now, either(now.shrink(offsets, patch.shape), saved), *offsets))
+        window = _either(passed, now.shrink(offsets, patch.shape), saved)
+        new = UOp(Op.UPDATE, (now, window, *offsets))
     return new.reshape(old.shape)

@@ -17,6 +17,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import lru_cache
 
 from uop_ir import Kernel, Op, UOp, substitute
 from uop_kernelize.fusion.dag import Vertex, dependencies
@@ -106,22 +107,29 @@ def _can_move_in(group: Group, heirs: Heirs) -> bool:
         reads = [view for view in nest.reads if view.memory is old]
         if any(view in nest.term_reads or view.src[1] is not written for view in reads):
             return False
-        if _loads_first(nest.renamed(heirs).effects) is None:
+        if _loads_first(nest.effects, heirs) is None:
             return False
     return True
 
 
-def _loads_first(effects: tuple[UOp, ...]) -> tuple[UOp, ...] | None:
+def _loads_first(effects: tuple[UOp, ...], homes: Heirs) -> tuple[UOp, ...] | None:
     """The effects, ordered so that none reads what another has overwritten, if that can be done."""
-    reads = {effect: {view.memory for view in views_in(effect)} for effect in effects}
+    if len(effects) == 1:
+        return effects
+    reads = {u: {homes.get(block, block) for block in _blocks_read(u)} for u in effects}
+    written = {u: homes.get(u.memory, u.memory) for u in effects if u.op is Op.STORE}
     earlier = {
-        u: [x for x in effects if x is not u and u.op is Op.STORE and u.memory in reads[x]]
-        for u in effects
+        u: [x for x in effects if x is not u and written.get(u) in reads[x]] for u in effects
     }
     try:
         return tuple(graphlib.TopologicalSorter(earlier).static_order())
     except graphlib.CycleError:
         return None
+
+
+@lru_cache(maxsize=1024)
+def _blocks_read(effect: UOp) -> set[UOp]:
+    return {view.memory for view in views_in(effect)}
 
 
 def _homes(heirs: Heirs, blocks: Blocks) -> dict[UOp, UOp]:
@@ -143,11 +151,11 @@ def _moved_steps(steps: Iterable[Step], homes: dict[UOp, UOp]) -> Iterable[Step]
     for step in steps:
         own = {block: homes.get(block, block) for block in (*step.reads, *step.writes)}
         if isinstance(step.work, Nest):
-            nest = step.work.renamed(own)
-            if not any(view.memory is copied_by(nest) for view in nest.writes):
-                effects = _loads_first(nest.effects)
+            source = copied_by(step.work)
+            if source is None or own[source] is not own[step.writes[0]]:
+                effects = _loads_first(step.work.effects, own)
                 assert effects is not None, "`_can_move_in` found an order"
-                yield replace(step, work=replace(nest, effects=effects))
+                yield replace(step, work=replace(step.work, effects=effects).renamed(own))
         else:
             params, body = map(own.__getitem__, step.work.params), substitute(step.work.body, own)
             yield replace(step, work=Kernel(step.work.name, tuple(params), tuple(body)))

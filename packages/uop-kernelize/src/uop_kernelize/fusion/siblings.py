@@ -15,7 +15,7 @@ from uop_ir import Linear, Op, UOp, toposort
 from uop_kernelize.fusion.budget import Budget
 from uop_kernelize.fusion.dag import merge_greedily
 from uop_kernelize.nests.blocks import Blocks, Step, size_in_bytes
-from uop_kernelize.nests.nest import Nest, divisor_of, extent, new_axis, volume
+from uop_kernelize.nests.nest import Nest, extent, new_axis, volume
 from uop_kernelize.nests.product import Product
 from uop_kernelize.nests.reshaping import refine
 
@@ -112,7 +112,7 @@ def _join(
     nest = refine(nest, nest.ids())
     if any(dense_digits(view.src[1], nest.axes) is None for view in nest.writes):
         return None
-    if _divisions(nest) > _divisions(producer) + _divisions(consumer):
+    if len(nest.divisions) > len(producer.divisions) + len(consumer.divisions):
         return None
     return Step(nest, tuple(dict.fromkeys(first.nodes + second.nodes)))
 
@@ -125,7 +125,3 @@ def on_axes_of(consumer: Nest, producer: Nest, view: UOp) -> Nest:
     fold_axes = {axis: new_axis(extent(axis), ids) for axis in producer.fold_axes}
     digits = {axis: (offset // strides[axis] % extent(axis)).node() for axis in producer.axes}
     return replace(producer.rewritten(digits | fold_axes), fold_axes=tuple(fold_axes.values()))
-
-
-def _divisions(nest: Nest) -> int:
-    return sum(bool(divisor_of(node)) for node in nest.nodes)

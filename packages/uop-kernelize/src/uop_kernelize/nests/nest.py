@@ -19,7 +19,8 @@ from uop_ir import DType, Linear, Op, UOp, dtypes, substitute, toposort
 from uop_kernelize.nests.cost import expression_cost
 from uop_kernelize.nests.order import Order, Span
 
-_SHRINK = Op.SHRINK  # Python 3.11 is slow to find an enum's member
+# Python 3.11 is slow to find an enum's member.
+_LOAD, _SHRINK, _DIVIDING = Op.LOAD, Op.SHRINK, (Op.DIV, Op.MOD)
 ZERO = UOp.const(0, dtypes.i64)
 
 Ids = Iterator[int]
@@ -60,22 +61,27 @@ class Nest:
     @cached_property
     def reads(self) -> list[UOp]:
         """The views that are loaded."""
-        return [u.src[0] for u in self.nodes if u.op is Op.LOAD]
+        return [u.src[0] for u in self.nodes if u.op is _LOAD]
+
+    @cached_property
+    def divisions(self) -> list[UOp]:
+        """The indices that are divided by a constant."""
+        return [u for u in self.nodes if u.op in _DIVIDING and divisor_of(u)]
 
     @property
     def writes(self) -> list[UOp]:
         """The views that are stored into."""
         return [u.src[0] for u in self.effects if u.op is Op.STORE]
 
-    @property
+    @cached_property
     def term_reads(self) -> list[UOp]:
         """The views that are loaded for each term."""
         return [] if self.term is None else views_in(self.term)
 
-    @property
+    @cached_property
     def finishing_views(self) -> list[UOp]:
         """The views that are written or loaded once for each output."""
-        return self.writes + views_in(*self.effects)
+        return self.writes + (self.reads if self.term is None else views_in(*self.effects))
 
     @property
     def updates_in_place(self) -> bool:
@@ -161,7 +167,7 @@ class Nest:
 
 def views_in(*expressions: UOp) -> list[UOp]:
     """The views that some expressions load."""
-    return [u.src[0] for u in toposort(expressions) if u.op is Op.LOAD]
+    return [u.src[0] for u in toposort(expressions) if u.op is _LOAD]
 
 
 def copying(source: UOp, target: UOp) -> Nest:
@@ -194,6 +200,7 @@ def volume(axes: Iterable[UOp]) -> int:
     return math.prod(map(extent, axes))
 
 
+@lru_cache(maxsize=4096)
 def tidied(index: UOp) -> UOp:
     """An index expression with all that is known worked out."""
     return resolve([_node_of(Linear.of(index))], {})[0]
@@ -313,5 +320,5 @@ def tidy(node: UOp) -> UOp | None:
 
 def divisor_of(node: UOp) -> int:
     """The positive constant that an index is divided by, or 0."""
-    divides = node.op in (Op.DIV, Op.MOD) and node.dtype is dtypes.i64
+    divides = node.op in _DIVIDING and node.dtype is dtypes.i64
     return max(node.src[1].arg, 0) if divides and node.src[1].op is Op.CONST else 0

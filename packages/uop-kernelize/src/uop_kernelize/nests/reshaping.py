@@ -36,14 +36,13 @@ def refine(nest: Nest, ids: Ids) -> Nest:
 
 
 def _divided_axis(nest: Nest) -> tuple[UOp, int] | None:
-    for node in nest.nodes:
-        if divisor := divisor_of(node):
-            for axis, coefficient in Linear.of(node.src[0]).terms.items():
-                factor, rest = divmod(divisor, abs(coefficient))
-                if rest or not 1 < factor < extent(axis) or extent(axis) % factor:
-                    continue
-                if axis in nest.axes or _keeps_order(nest, axis, factor):
-                    return axis, factor
+    for node in nest.divisions:
+        for axis, coefficient in Linear.of(node.src[0]).terms.items():
+            factor, rest = divmod(divisor_of(node), abs(coefficient))
+            if rest or not 1 < factor < extent(axis) or extent(axis) % factor:
+                continue
+            if axis in nest.axes or _keeps_order(nest, axis, factor):
+                return axis, factor
     return None
 
 
