@@ -9,7 +9,7 @@ from uop_kernelize.fusion.correlate import correlate
 from uop_kernelize.fusion.dots import use_dots
 from uop_kernelize.fusion.fuse import fuse, kept_alone
 from uop_kernelize.fusion.group import group
-from uop_kernelize.fusion.images import lay_out_images
+from uop_kernelize.fusion.images import lay_out_images, lay_out_narrow_images
 from uop_kernelize.fusion.lengths import needed_lengths, take_lengths
 from uop_kernelize.fusion.masked import stop_at_masks
 from uop_kernelize.fusion.orders import choose_orders
@@ -36,6 +36,7 @@ class Kernelizer:
             graph = use_dots(graph, context)
             graph = choose_orders(graph, context)
             graph = stop_at_masks(graph, context)
+            graph = lay_out_narrow_images(graph, context)
         order = run_order(graph)
         needs = needed_lengths(order)
         stored = fuse(order, context, needs)

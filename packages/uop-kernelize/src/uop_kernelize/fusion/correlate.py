@@ -16,14 +16,17 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from uop_ir import Context, Graph, Op, UOp, Window, transform
+from uop_ir import ELEMENTWISE_OPS, Context, Graph, Op, UOp, Window, toposort, transform
 from uop_kernelize.fusion.images import WIDE_PLANE
 from uop_kernelize.nests.cost import ceil_div
-from uop_kernelize.nests.order import Folding
+from uop_kernelize.nests.order import Folding, is_short
 from uop_kernelize.nests.values import factors_of
 
 # Storing a tap and folding it in takes as long as this many multiply-adds in a tile. Fitted.
 FOLDED_TAP = 8
+# The two forms round differently, so the choice may not depend on an image's size, which can come
+# at run time. It is made for an axis of so many places, if that is short and if it is long.
+TYPICAL_SHORT, TYPICAL_LONG = 8, 48
 
 
 class Factors(NamedTuple):
@@ -40,10 +43,13 @@ class Factors(NamedTuple):
 
 def correlate(graph: Graph, context: Context) -> Graph:
     def cropped(node: UOp) -> UOp | None:
-        if node.op is not Op.SHRINK or node.src[0].op is not Op.FOLD:
+        if node.op is not Op.SHRINK:
             return None
-        fold, *offsets = node.src
-        n = len(fold.arg.size)
+        padded, *offsets = node.src
+        is_longer = padded.op is Op.PAD and not any(before for before, _ in padded.arg)
+        fold = padded.src[0] if is_longer else padded
+        if fold.op is not Op.FOLD or fold.shape[: -(n := len(fold.arg.size))] != padded.shape[:-n]:
+            return None
         if any(offset.op is not Op.CONST for offset in offsets[-n:]):
             return None
         part = _as_convolution(fold, [offset.arg for offset in offsets[-n:]], node.shape[-n:])
@@ -67,16 +73,12 @@ def _as_convolution(fold: UOp, starts: Sequence[int], sizes: Sequence[int]) -> U
     if found is None or any(s > 1 and d > 1 for _, s, d in zip(*window, strict=True)):
         return None
     image, kernel, lead, pop = found
+    if _wasted_share(window, image.shape[-2 * n : -n], starts) * math.prod(lead[:pop]) > FOLDED_TAP:
+        return None
     taps = [ceil_div(k, s) for k, s in zip(window.size, window.step, strict=True)]
     firsts = [start // s for start, s in zip(starts, window.step, strict=True)]
     ends = [ceil_div(a + b, s) for a, b, s in zip(starts, sizes, window.step, strict=True)]
     places = [end - first for first, end in zip(firsts, ends, strict=True)]
-
-    # The convolution also multiplies the zeros that pad the image and the kernel.
-    products = math.prod([*places, *window.step, *taps]) - math.prod(fold.src[0].shape[-2 * n :])
-    if products * math.prod(lead[:pop]) > FOLDED_TAP * math.prod([*sizes, *window.size]):
-        return None
-
     reaches = [(t - 1) * d for t, d in zip(taps, window.dilation, strict=True)]
     spans = [(first - r, end) for first, end, r in zip(firsts, ends, reaches, strict=True)]
     # The image gets back the order that images have, with its channels next to its places.
@@ -101,11 +103,27 @@ def _as_convolution(fold: UOp, starts: Sequence[int], sizes: Sequence[int]) -> U
     return total.apply(Op.STAGE) if in_planes else total
 
 
+def _wasted_share(window: Window, counts: Sequence[int], starts: Sequence[int]) -> float:
+    """The products with the zeros that pad the image and the kernel, for each tap of a fold."""
+    products = needed = folded = 1
+    for count, start, k, s, d in zip(counts, starts, *window, strict=True):
+        count = 1 if count == 1 else TYPICAL_SHORT if is_short(count) else TYPICAL_LONG
+        size = max((count - 1) * s + (k - 1) * d + 1 - 2 * start, 1)
+        products *= (ceil_div(start + size, s) - start // s) * s * ceil_div(k, s)
+        needed, folded = needed * count * k, folded * size * k
+    return (products - needed) / folded
+
+
 def _factors(x: UOp, n: int) -> Factors | None:
     """The windows `x` as a product, if one factor has their places and the other their taps."""
-    windows = x.shape[-2 * n :]
-    if x.op is Op.RESHAPE and x.src[0].shape[-2 * n :] == windows:
-        x = x.src[0]
+    windows, masks = x.shape[-2 * n :], []
+    while True:
+        if x.op is Op.DETACH or (x.op is Op.RESHAPE and x.src[0].shape[-2 * n :] == windows):
+            x = x.src[0]
+        elif x.op is Op.WHERE and _is_zero(x.src[2]) and (mask := _of_places(x.src[0], n)):
+            x, masks = x.src[1], [*masks, mask]  # it may as well clear those places of the image
+        else:
+            break
     pop = 0
     if x.op is Op.REDUCE and x.arg.op is Op.ADD and Folding(*x.arg).is_static:
         x, pop = x.src[0], x.arg.pop
@@ -113,9 +131,28 @@ def _factors(x: UOp, n: int) -> Factors | None:
     for image, kernel in itertools.permutations(factors) if factors else ():
         if math.prod(image.shape[-n:] + kernel.shape[-2 * n : -n]) == 1:
             image = image.expand((*image.shape[: -2 * n], *windows[:n], *[1] * n))
+            for mask in masks:
+                mask = mask.reshape((*[1] * (len(image.shape) - 2 * n), *mask.shape))
+                image = mask.expand(image.shape).where(image, 0)
             kernel = kernel.expand((*kernel.shape[:-n], *windows[n:]))
             return Factors(image, kernel, x.shape[: -2 * n], pop)
     return None
+
+
+def _is_zero(x: UOp) -> bool:
+    x = x.src[0] if x.op is Op.EXPAND else x
+    return x.op is Op.CONST and x.arg == 0
+
+
+def _of_places(mask: UOp, n: int) -> UOp | None:
+    """A mask of windows, as one of their places and a single tap, if only the place decides it."""
+    rank = len(mask.shape)
+    shape = (*mask.shape[-2 * n : -n], *[1] * n)
+    for x in toposort([mask], lambda u: u.src if u.op in ELEMENTWISE_OPS else ()):
+        sizes = x.src[0].shape if x.op is Op.EXPAND else x.shape
+        if x.op not in ELEMENTWISE_OPS and math.prod(sizes) != math.prod(sizes[-2 * n : -n]):
+            return None
+    return mask.shrink([0] * rank, (*[1] * (rank - 2 * n), *shape)).reshape(shape)
 
 
 def _phases(kernel: UOp, taps: Sequence[int], steps: Sequence[int]) -> UOp:

@@ -7,15 +7,20 @@ costs little, as it is mostly stored anyway for its padding:
     window(x)   ->   window(stage(x.permute(channels last)).permute(back))
 
 A convolution then sums over its channels innermost, if the numerics allow another order.
+
+A layout has a say in the order of later sums, so `lay_out_images` asks of an image only whether it
+is short. `lay_out_narrow_images` looks at its exact size, and runs once the orders are settled.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from uop_ir import ELEMENTWISE_OPS, MOVEMENT_OPS, Context, Graph, Op, UOp, toposort
-from uop_kernelize.nests.order import Folding
+from uop_kernelize.fusion.lengths import matching_axes
+from uop_kernelize.nests.order import Folding, is_short
 from uop_kernelize.nests.values import factors_of
 
 # Fewer channels than this do not fill a vector.
@@ -26,7 +31,7 @@ CHANNEL_BLOCK = 64
 # plane is padded and used while it is in the L1 cache. Fitted.
 WIDE_PLANE = 32
 
-_KEEP_LAYOUT = ELEMENTWISE_OPS | MOVEMENT_OPS
+_KEEP_LAYOUT = ELEMENTWISE_OPS | MOVEMENT_OPS | {Op.DETACH}
 
 
 class Convolution(NamedTuple):
@@ -40,8 +45,16 @@ class Convolution(NamedTuple):
 
 
 def lay_out_images(graph: Graph, context: Context) -> Graph:
+    return _laid_out(graph, context, _channels_last)
+
+
+def lay_out_narrow_images(graph: Graph, context: Context) -> Graph:
+    return _laid_out(graph, context, _narrow)
+
+
+def _laid_out(graph: Graph, context: Context, choose: Callable[[list[UOp]], set[UOp]]) -> Graph:
     nodes = toposort(graph.roots)
-    windows = _channels_last(nodes) if context.numerics == "fast" else set()
+    windows = choose(nodes) if context.numerics == "fast" else set()
     if not windows:
         return graph
     new: dict[UOp, UOp] = {}
@@ -62,14 +75,34 @@ def _channels_last(nodes: list[UOp]) -> set[UOp]:
     few_outputs = {c.window for c in found.values() if c.channels > 1 and not c.is_dense}
     follow = {node for node, c in found.items() if c.is_dense}  # these will be channels-last
     for node in nodes:
-        if node.op is Op.WINDOW and _channels(node) >= FEW_CHANNELS:
-            narrow = node in depthwise and node.src[0].shape[-1] < WIDE_PLANE
+        if node.op is Op.WINDOW and _has_true_channels(node):
+            places = node.shape[-len(node.arg.size) - 1]
+            narrow = node in depthwise and is_short(places)
             follows = node.src[0] in follow and node not in few_outputs
             if math.prod(node.arg.size) > 1 and (narrow or follows):
                 windows.add(node)
         elif node.op in _KEEP_LAYOUT and not follow.isdisjoint(node.src):
             follow.add(node)
     return windows
+
+
+def _narrow(nodes: list[UOp]) -> set[UOp]:
+    """The windows of depthwise convolutions whose planes are narrow, and still are planes."""
+    found = (c for node in nodes if (c := _convolution(node)))
+    windows = {c.window for c in found if c.channels == 1 and not c.is_dense}
+    return {
+        window
+        for window in windows
+        if _channels(window) >= FEW_CHANNELS
+        and window.src[0].shape[-1] < WIDE_PLANE
+        and not (window.src[0].op is Op.PERMUTE and window.src[0].src[0].op is Op.STAGE)
+    }
+
+
+def _has_true_channels(window: UOp) -> bool:
+    """Whether a vector can be filled from the axis just before the image's, and not the batch."""
+    lead = window.shape[: -2 * len(window.arg.size)]
+    return bool(lead) and lead[-1] >= FEW_CHANNELS
 
 
 def _channel_axis(window: UOp) -> int:
@@ -96,11 +129,25 @@ def _convolution(node: UOp) -> Convolution | None:
             window = window.src[0]
         if window.op is not Op.WINDOW or math.prod(taps := window.arg.size) == 1:
             continue
-        if patches.shape[:pop] == kernel.shape[:pop] and patches.shape[:pop][-len(taps) :] == taps:
+        ends_in_taps = patches.shape[:pop][-len(taps) :] == taps and _folds_taps(patches, pop)
+        if ends_in_taps and patches.shape[:pop] == kernel.shape[:pop]:
             channels = math.prod(patches.shape[: pop - len(taps)])
             is_dense = node.src[0].size >= FEW_CHANNELS * patches.size
             return Convolution(window, patches, kernel, channels, is_dense)
     return None
+
+
+def _folds_taps(patches: UOp, pop: int) -> bool:
+    """Whether the first `pop` axes hold the window's last, and not places that are as many."""
+    axes = set(range(pop))
+    while patches.op is not Op.WINDOW:
+        if patches.op is Op.PERMUTE:
+            axes = {patches.arg[k] for k in axes}
+        else:
+            runs = matching_axes(patches.shape, patches.src[0].shape)
+            axes = {k for ours, theirs in runs if axes.issuperset(ours) for k in theirs}
+        patches = patches.src[0]
+    return max(k for k, size in enumerate(patches.shape) if size > 1) in axes
 
 
 def _staged(x: UOp, axis: int) -> UOp:

@@ -8,7 +8,7 @@ from uop_ir import Op, UOp
 from uop_tensor.engine.sizes.form import Form, split
 from uop_tensor.engine.sizes.padded import Padded, Room
 from uop_tensor.engine.sizes.pattern import Size
-from uop_tensor.engine.sizes.rules import Use, padded
+from uop_tensor.engine.sizes.rules import Use, check_convolutions, padded
 from uop_tensor.engine.value import Recipe, Value, Walk
 
 
@@ -38,6 +38,7 @@ def padded_graph(
                 found[x] = _applied(split(x.op).form, own[x], [y[0] for y in src], room, known)
             else:
                 found[x] = [src[0][x.op or 0]]
+    check_convolutions(known)
     return [found[x][0] for x in operands], [found[x][0] for x in walk.roots]
 
 

@@ -126,12 +126,14 @@ def _product(sizes: Sizes, values: Sequence[int]) -> int:
 
 
 def resized(x: UOp, shape: Shape) -> UOp:
-    """`x`, cut or padded at the end of each axis."""
+    """`x`, with more or less padding at the end of each axis."""
     if x.shape == shape:
         return x
-    if (kept := tuple(map(min, x.shape, shape))) != x.shape:
-        x = x.shrink([0] * len(shape), kept)
-    return x if kept == shape else x.pad([(0, b - a) for a, b in zip(kept, shape, strict=True)])
+    if x.op is Op.SHRINK and all(start.bounds == (0, 0) for start in x.src[1:]):
+        x = x.src[0]  # what was cut off will do for padding
+    if any(more := [max(b - a, 0) for a, b in zip(x.shape, shape, strict=True)]):
+        x = x.pad([(0, count) for count in more])
+    return x if x.shape == shape else x.shrink([0] * len(shape), shape)
 
 
 def clamped(x: UOp, low: int, high: int) -> UOp:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from uop_ir import ELEMENTWISE_OPS, Hazard, Loop, Op, UOp, dtypes
@@ -189,16 +189,46 @@ def _flip(room: Room, use: Use) -> UOp:
     return resized(use.on(x.node), roomy).shrink(starts, shape)
 
 
+def _window(room: Room, use: Use) -> UOp:
+    """The image is fitted to the places, so that a convolution's nodes stay next to each other."""
+    (x,), window = use.src, use.step.arg
+    count, shape = len(window.size), list(x.node.shape)
+    places = use.sizes[-2 * count : -count]
+    for k, size, taps, step, dilation in zip(range(-count, 0), places, *window, strict=True):
+        room.offer(size, held := (shape[k] - (taps - 1) * dilation - 1) // step + 1)
+        shape[k] += (room.capacity(size) - held) * step
+    return use.on(resized(x.node, tuple(shape)))
+
+
 def _fold(room: Room, use: Use) -> UOp:
     (x,), window = use.src, use.step.arg
     count = len(window.size)
     axes = range(len(x.sizes) - 2 * count, len(x.sizes) - count)
-    shape = list(x.node.shape)
+    shape = list(x.node.shape[: axes.start])
     for k, size, taps, step, dilation in zip(axes, use.sizes[-count:], *window, strict=True):
-        span = (taps - 1) * dilation + 1
-        room.offer(size, shape[k] * step + span - 1)
-        shape[k] = (room.capacity(size) - span) // step + 1
-    return use.on(resized(room.masked(x, 0, axes), tuple(shape)), shape=room.shape(use.sizes))
+        least = (x.node.shape[k] - 1) * step + (taps - 1) * dilation + 1
+        room.offer(size, least + step - 1)
+        shape.append(min(max(room.capacity(size), least), least + step - 1))
+    return use.on(room.masked(x, 0, axes), shape=tuple(shape))
+
+
+def check_convolutions(uses: Collection[Use]) -> None:
+    """Refuse the sizes that decide how a convolution is summed, and so would decide its bits.
+
+    They are its kernel's, which is reshaped to have one place, and where its result is cropped.
+    """
+    windows = {use.step.arg.size for use in uses if use.step.op in (Op.WINDOW, Op.FOLD)}
+    for use in uses if windows else ():
+        if use.step.op is Op.RESHAPE and _changing(use.sizes):
+            taps = use.src[0].sizes[2:]
+            if taps in windows and use.sizes[-2 * len(taps) :] == (*[1] * len(taps), *taps):
+                raise NoRuleError("a convolution's kernel cannot change its size")
+        if use.step.op is Op.SHRINK and any(isinstance(x.literal, Symbol) for x in use.src[1:]):
+            x = use.src[0].node
+            while x.op in (Op.SHRINK, Op.PAD):
+                x = x.src[0]
+            if x.op is Op.FOLD:
+                raise NoRuleError("a transposed convolution cannot change its cropping")
 
 
 # ---- Folds and lookups
@@ -260,7 +290,7 @@ def _true_part(room: Room, x: Padded) -> UOp:
 
 _RULES: dict[Op, Callable[[Room, Use], UOp]] = {
     **dict.fromkeys(ELEMENTWISE_OPS, _elementwise),
-    **dict.fromkeys((Op.STAGE, Op.PERMUTE, Op.STACK, Op.WINDOW, Op.SCAN), _as_it_is),
+    **dict.fromkeys((Op.STAGE, Op.PERMUTE, Op.STACK, Op.SCAN), _as_it_is),
     **dict.fromkeys((Op.EXPAND, Op.IOTA), _of_stated_shape),
     Op.DETACH: lambda room, use: use.src[0].node,
     Op.RESHAPE: lambda room, use: reshaped(room, use.src[0], use.sizes),
@@ -271,6 +301,7 @@ _RULES: dict[Op, Callable[[Room, Use], UOp]] = {
     Op.PAD: _pad,
     Op.CAT: _cat,
     Op.FLIP: _flip,
+    Op.WINDOW: _window,
     Op.FOLD: _fold,
     Op.REDUCE: _reduce,
     Op.ARGSORT: _argsort,
