@@ -97,6 +97,10 @@ def _lie(node: UOp, lies: Lies, users: int) -> Lie:
     if node.op is Op.WINDOW:  # its taps count as outermost: neighbouring places fill the lanes
         taps = range(len(node.src[0].shape), len(node.shape))
         return Lie((*(k for k in taps if node.shape[k] > 1), *_long(node, axes)), 1)
+    if node.op is Op.GATHER:  # the indices' axes lie where the one that they look up does
+        rank, looked_up = len(node.src[1].shape), sorted(lies[node.src[1]].axes)
+        axes = tuple(j for k in axes for j in ([k + rank - 1] if k else looked_up))
+        return Lie(axes, len(axes) if dense == len(inner.axes) else min(dense, len(axes)))
     if node.op in _SAME_AXES:
         grown = [k for k, pair in enumerate(node.arg) if any(pair)] if node.op is Op.PAD else []
         axes = _long(node, (*(k for k in grown if k not in axes), *axes))

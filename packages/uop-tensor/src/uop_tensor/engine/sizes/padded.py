@@ -98,12 +98,16 @@ class Room:
     def lengths(self, sizes: Sizes) -> list[UOp | None]:
         return [None if isinstance(size, int) else self.length(size) for size in sizes]
 
+    def true_part(self, x: Padded) -> UOp:
+        """`x`, for a reader that hides how little of it is needed: its padding need not be made."""
+        return x.node.prefix(self.lengths(x.sizes))
+
     def masked(self, x: Padded, filler: float, axes: Sequence[int] | None = None) -> UOp:
         """`x`, with `filler` in the padding of these axes, or of all."""
         inside = self.inside(x, axes)
         if inside is None:
             return x.node
-        return inside.where(x.node.prefix(self.lengths(x.sizes)), filler)
+        return inside.where(self.true_part(x), filler)
 
     def inside(self, x: Padded, axes: Sequence[int] | None = None) -> UOp | None:
         """Whether each element is outside the padding of these axes. None if they have none."""

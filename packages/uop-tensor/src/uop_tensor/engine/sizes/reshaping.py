@@ -19,11 +19,11 @@ from uop_tensor.engine.sizes.pattern import Size, Symbol
 
 def reshaped(room: Room, x: Padded, sizes: Sizes) -> UOp:
     parts = _parts(room, x.sizes, sizes)
-    held = [math.prod(room.shape(old)) for old, _ in parts]
     node = x.node
     for k, (old, new) in enumerate(parts):
-        node = _regrouped(room, node, old, new, math.prod(held[:k]), math.prod(held[k + 1 :]))
-        held[k] = math.prod(room.shape(new))
+        before = tuple(size for _, done in parts[:k] for size in done)
+        after = tuple(size for rest, _ in parts[k + 1 :] for size in rest)
+        node = _regrouped(room, node, before, old, new, after)
     return node.reshape(room.shape(sizes))
 
 
@@ -42,11 +42,11 @@ def _parts(room: Room, old: Sizes, new: Sizes) -> list[tuple[Sizes, Sizes]]:
     return [*parts, (old[i:], new[j:])]
 
 
-def _regrouped(room: Room, x: UOp, start: Sizes, end: Sizes, outer: int, inner: int) -> UOp:
-    """The elements of (outer, *start, inner) as those of (outer, *end, inner), in any shape."""
+def _regrouped(room: Room, x: UOp, before: Sizes, start: Sizes, end: Sizes, after: Sizes) -> UOp:
+    """The elements of (*before, *start, *after) as (*before, *end, *after), in any shape."""
     old, new = _joined(start), _joined(end)
-    outer *= math.prod(room.shape(_take_common(old, new, 0)))
-    inner *= math.prod(room.shape(_take_common(old, new, -1)))
+    outer = room.shape(before + _take_common(old, new, 0))
+    inner = room.shape(_take_common(old, new, -1)[::-1] + after)
     if not old or not new:
         return x
     held = math.prod(room.shape(tuple(old)))
@@ -56,13 +56,17 @@ def _regrouped(room: Room, x: UOp, start: Sizes, end: Sizes, outer: int, inner: 
     count, has_gaps = math.prod(room.shape(tuple(new))), _has_gaps(old) or _has_gaps(new)
     if not has_gaps and count == held:
         return x
-    rows = x.reshape((outer, held, inner))
     if not has_gaps:
-        return resized(rows, (outer, count, inner))
+        return resized(x.reshape((*outer, held, *inner)), (*outer, count, *inner))
     places = _places(room, tuple(old), tuple(new))
-    if x.op is Op.IOTA and outer == inner == 1:
+    if x.op is Op.IOTA and x.size == held:
         return places.cast(x.dtype)
-    return UOp(Op.GATHER, (rows.permute([1, 0, 2]), places.reshape((count,)))).permute([1, 0, 2])
+    sizes = before + start + after
+    rows = room.true_part(Padded(x.reshape(room.shape(sizes)), sizes))
+    rows, k = rows.reshape((*outer, held, *inner)), len(outer)
+    order = [k, *range(k), *range(k + 1, len(rows.shape))]
+    found = UOp(Op.GATHER, (rows.permute(order), places.reshape((count,))))
+    return found.permute([order.index(axis) for axis in range(len(order))])
 
 
 def _joined(sizes: Sizes) -> list[Size]:

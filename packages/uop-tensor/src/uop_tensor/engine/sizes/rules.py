@@ -121,7 +121,10 @@ def _corner(
 
 
 def _shrink(room: Room, use: Use) -> UOp:
-    x, starts = _corner(room, use, use.src[0], use.src[1:], use.sizes)
+    whole, *offsets = use.src
+    if not all(isinstance(offset.literal, int) for offset in offsets):
+        whole = whole._replace(node=room.true_part(whole))
+    x, starts = _corner(room, use, whole, offsets, use.sizes)
     return x.shrink(starts, room.shape(use.sizes))
 
 
@@ -138,7 +141,9 @@ def _update(room: Room, use: Use) -> UOp:
 
 def _index(room: Room, use: Use) -> UOp:
     x, *indices = use.src
-    return x.node.index(*map(functools.partial(_index_into, room, use), indices, x.sizes))
+    return room.true_part(x).index(
+        *map(functools.partial(_index_into, room, use), indices, x.sizes)
+    )
 
 
 def _pad(room: Room, use: Use) -> UOp:
@@ -175,7 +180,9 @@ def _cat(room: Room, use: Use) -> UOp:
         return _as_it_is(room, use)
     parts, start = [], zero
     for x in use.src:
-        parts.append((x.node, [start if k == axis else zero for k in range(len(x.sizes))]))
+        parts.append(
+            (room.true_part(x), [start if k == axis else zero for k in range(len(x.sizes))])
+        )
         start += room.length(x.sizes[axis])
     return _pasted(parts, use.src[0].node.shape)
 
@@ -186,7 +193,7 @@ def _flip(room: Room, use: Use) -> UOp:
     for k in set(use.step.arg) & set(_changing(x.sizes)):
         starts[k] = -room.length(x.sizes[k]) + shape[k]
     roomy = tuple(start.bounds[1] + n for start, n in zip(starts, shape, strict=True))
-    return resized(use.on(x.node), roomy).shrink(starts, shape)
+    return resized(use.on(room.true_part(x)), roomy).shrink(starts, shape)
 
 
 def _window(room: Room, use: Use) -> UOp:
@@ -225,7 +232,7 @@ def check_convolutions(uses: Collection[Use]) -> None:
                 raise NoRuleError("a convolution's kernel cannot change its size")
         if use.step.op is Op.SHRINK and any(isinstance(x.literal, Symbol) for x in use.src[1:]):
             x = use.src[0].node
-            while x.op in (Op.SHRINK, Op.PAD):
+            while x.op in (Op.SHRINK, Op.PAD, Op.PREFIX):
                 x = x.src[0]
             if x.op is Op.FOLD:
                 raise NoRuleError("a transposed convolution cannot change its cropping")
@@ -248,7 +255,7 @@ def _argsort(room: Room, use: Use) -> UOp:
 
 def _gather(room: Room, use: Use) -> UOp:
     x, indices = use.src
-    return use.on(x.node, _index_into(room, use, indices, x.sizes[0]))
+    return use.on(room.true_part(x), _index_into(room, use, indices, x.sizes[0]))
 
 
 def _scatter_add(room: Room, use: Use) -> UOp:
