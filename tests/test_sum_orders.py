@@ -1,4 +1,5 @@
-"""A plan that takes its sizes at run time gives the bits of the plan for those sizes alone.
+"""A plan that takes its sizes at run time gives the bits of the plan for those sizes alone,
+for about the same work.
 
 `UOP_FUZZ=20 pytest tests/test_sum_orders.py` draws twenty times as many sizes.
 """
@@ -8,6 +9,7 @@ import random
 
 import numpy as np
 import pytest
+from plan_counts import operations_at
 
 import uop_ir
 from uop_ir import Graph, Op, UOp, Window, band_of, dtypes
@@ -152,3 +154,19 @@ def test_run_time_lengths_give_the_bits_of_static_sizes(name, seed):
         uop_ir.interpret(graph, [*arrays, reference.reshape(-1)], uop_ir.Context("fast"))
         reference = reference[tuple(map(slice, found.shape))]
         np.testing.assert_allclose(found, reference, atol=1e-4 * max(abs(reference).max(), 10))
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_work_follows_the_run_time_lengths(name):
+    """Each long axis in turn is filled to a quarter, so a loop that ran on would cost fourfold."""
+    program, most = PROGRAMS[name]
+    true = {a.lower(): n for a, n in most.items()}
+
+    def operations(axis, times):
+        form = Form(true | {axis: true[axis] * times}, axis if times > 1 else "")
+        y, kept = program(form)
+        graph = Graph.of([form.table, *form.inputs], [y.prefix(list(map(form.lengths.get, kept)))])
+        return operations_at(uop_ir.make_plan(graph, default_numerics="fast")[0], [*true.values()])
+
+    for axis in (a for a in most if a.islower() and most[a] >= 40):
+        assert operations(axis, 4) < 1.5 * operations(axis, 1), axis

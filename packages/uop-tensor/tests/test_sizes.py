@@ -163,21 +163,66 @@ def test_a_mask_under_jit_sees_the_random_numbers_that_the_step_uses():
     assert len(calls) == 3
 
 
-def attention_step(n):
-    x, w = (Tensor(normal(*s), requires_grad=True) for s in ((2, n, 24), (24, 24)))
+def attention(x, w):
     y = (x @ w).layer_norm()
-    y = y.scaled_dot_product_attention(y, x, is_causal=True)
+    return y.scaled_dot_product_attention(y, x, is_causal=True)
+
+
+def recurrent(x):
+    Tensor.manual_seed(0)
+    return nn.LSTM(x.shape[-1], 20)(x)[0]
+
+
+def routed(x, up, down):
+    rows = Tensor(np.arange(100) * 7 % 100 < x.shape[0]).nonzero()[:, 0] % 2
+    return ((x * up[rows]) @ down).relu().log_softmax(-1)
+
+
+def convolutions(x, dense, strided, depthwise):
+    y = x.conv2d(dense).relu().conv2d(strided, padding=1, stride=2)
+    return y.conv2d(depthwise, padding=1, groups=8).mean((2, 3))
+
+
+# Each model, and the shapes of its operands at a size.
+MODELS = {
+    "softmax": (lambda x: x.softmax(0) * x.log_softmax(1), lambda n: [(n, n + 3)]),
+    "variance": (lambda x: x.layer_norm() * x.var(0) + x.std(), lambda n: [(n, 24)]),
+    "product": (lambda a, b: a @ b, lambda n: [(n + 1, 40 * n), (40 * n, n)]),
+    "attention": (attention, lambda n: [(2, n, 24), (24, 24)]),
+    "reshape with gaps": (lambda x: x.mT.flatten(1).softmax(1), lambda n: [(3, n, 24)]),
+    "LSTM": (recurrent, lambda n: [(n, 3, 12)]),
+    "experts": (routed, lambda n: [(n, 24), (2, 24), (24, 10)]),
+    "convolutions": (
+        convolutions,
+        lambda n: [(2, 8, 6, 2 * n), (16, 8, 3, 3), (8, 16, 3, 3), (8, 1, 3, 3)],
+    ),
+    "transposed convolution": (
+        lambda x, w: x.conv_transpose1d(w, stride=2, padding=1),
+        lambda n: [(2, 16, n), (16, 8, 4)],
+    ),
+    "kernel that changes": (lambda x, w: x.conv1d(w), lambda n: [(2, n, 20), (8, n, 3)]),
+}
+
+
+def bits_of_step(name, n):
+    model, shapes = MODELS[name]
+    operands = [Tensor(normal(*shape), requires_grad=True) for shape in shapes(n)]
+    y = model(*operands)
     y.square().mean().backward()
-    Tensor.realize_all(y, x.grad, w.grad)
-    return [t.numpy().tobytes() for t in (y, x.grad, w.grad)]
+    Tensor.realize_all(*(results := [y, *(x.grad for x in operands)]))
+    return [t.numpy().tobytes() for t in results]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("numerics", ["exact", "fast"])
-def test_bits_do_not_depend_on_the_shapes_seen_before(numerics, forget):
+@pytest.mark.parametrize(
+    ("name", "numerics"), [("attention", "exact"), *((name, "fast") for name in MODELS)]
+)
+def test_bits_do_not_depend_on_the_shapes_seen_before(name, numerics, forget):
     with uop_ir.options(numerics=numerics):
-        alone = attention_step(37)
+        alone = bits_of_step(name, 27)
         forget()
+        bits_of_step(name, 29)
+        bits_of_step(name, 40)
         with compiles() as built:
-            assert [attention_step(n) for n in (41, 60, 37)][-1] == alone
-    assert len(built) == 2
+            assert bits_of_step(name, 27) == alone
+    assert bool(built) == (name == "kernel that changes")

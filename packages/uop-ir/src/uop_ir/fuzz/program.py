@@ -170,6 +170,7 @@ _STEPS: list[tuple[Feature, list[Growth]]] = [
     (Feature.EXTENSIONS | Feature.SHAPES, [values.gather_or_scatter, values.scan_or_sort]),
     (Feature.EXTENSIONS | Feature.SHAPES | Feature.REDUCTIONS, [values.window] * 2),
     (Feature.EXTENSIONS | Feature.SHAPES | Feature.REDUCTIONS, [values.triangle, values.attention]),
+    (Feature.EXTENSIONS | Feature.SHAPES | Feature.REDUCTIONS, [values.within_lengths]),
     (Feature.MEMORY, [_store] * 4),
     (Feature.LOOPS, [_loop] * 2),
     (Feature.CALLS, [_call]),

@@ -172,6 +172,22 @@ def iota(b: RandomValues) -> UOp:
     return UOp(Op.IOTA, dtype=b.choose((dtypes.i32, dtypes.i64)), shape=(b.size(),))
 
 
+def within_lengths(b: RandomValues) -> UOp:
+    """Fold or clear what lies past some run-time lengths, so that nothing unspecified is left."""
+    x = b.pick(b.arithmetic, 1)
+    if not x.size:
+        return x
+    lengths = [
+        (b.fresh(dtypes.i64, ()) * 5 % n + n) % n + 1 if b.chance(0.6) else None for n in x.shape
+    ]
+    pop = b.between(0, len(x.shape))
+    x = x.reduce(b.choose(_FOLDS), pop, lengths) if pop else x.prefix(lengths)
+    for axis, length in enumerate(lengths[pop:]):
+        if length is not None:
+            x = _positions(x.shape, axis).lt(length.cast(dtypes.i32).expand(x.shape)).where(x, 0)
+    return x
+
+
 def _positions(shape: tuple[int, ...], axis: int) -> UOp:
     line = UOp(Op.IOTA, dtype=dtypes.i32, shape=(shape[axis],))
     return line.reshape(tuple(n if k == axis else 1 for k, n in enumerate(shape))).expand(shape)
