@@ -163,6 +163,8 @@ def _our_shares(
 
 
 def _sum(terms: Sequence[UOp]) -> UOp:
+    if len(terms) > 1 and terms[0].dtype.is_storage:  # f16 and bf16 have no addition
+        return _sum([term.cast(dtypes.f32) for term in terms]).cast(terms[0].dtype)
     return reduce(UOp.__add__, terms)
 
 
