@@ -8,7 +8,7 @@ from plan_counts import data, operations, temporary_bytes
 
 import uop_ir
 from uop_kernelize.fusion import recompute
-from uop_tensor import Tensor, nn, no_grad, plan
+from uop_tensor import Tensor, nn, no_grad, plan, scan
 
 
 def attend(q, k, v, **options):
@@ -127,6 +127,35 @@ def test_a_small_topk_does_not_sort_everything(largest):
     found = plan(x.topk(5, largest=largest).values)
     assert temporary_bytes(found) <= x.numel() // 4
     assert 4 * operations(found) < operations(plan(x.sort().values))
+
+
+def places(n, *shape):
+    return Tensor(np.arange(np.prod(shape)).reshape(shape) % n)
+
+
+LINEAR = {
+    "rows by index": lambda x, n: x[places(n, n)],
+    "gather": lambda x, n: x.gather(0, places(n, n, 4)),
+    "scatter": lambda x, n: x.scatter(0, places(n, n, 4), x * 2),
+    "cumsum": lambda x, n: x.cumsum(0),
+    "sort": lambda x, n: x.sort(0).values,
+    "searchsorted": lambda x, n: x[:, 0] * x[:, 0].searchsorted(x[:, 1]),
+    "resize": lambda x, n: x.T[None].interpolate(size=(n * 3 // 2 + 1,), mode="linear"),
+    "adaptive pool": lambda x, n: x.T[None].adaptive_avg_pool1d(n // 3 + 1),
+    "wide pool": lambda x, n: x.T[None].max_pool1d(n // 10),
+    "scan": lambda x, n: scan(lambda h, i: ((h + x[i]).tanh(), h), x[0], places(n, n))[1],
+}
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_an_op_and_its_gradient_take_linear_work_and_memory(name):
+    def cost(n):
+        x = data(n, 4, requires_grad=True)
+        LINEAR[name](x, n).square().sum().backward()
+        found = plan(x.grad)
+        return np.array([operations(found), temporary_bytes(found) + 4 * x.numel()])
+
+    assert (cost(10_000) <= 15 * cost(1_000)).all()
 
 
 def awkward(dtype, *shape):
