@@ -11,30 +11,37 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from uop_tensor import Tensor, dtypes
+from uop_tensor import Tensor, dtypes, no_grad, scan
 
 GRID, EXACT, ROUNDED = 0, 1, 2
-DTYPES = ["bool", "u8", "i32", "i64", "f16", "bf16", "f32", "f64"]
+DTYPES = ["bool", "u8", "i8", "i16", "u16", "i32", "i64", "f16", "bf16", "f32", "f64"]
 # 0, 1, primes, and one either side of each number of lanes.
 SIZES = [0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 11, 13, 15, 16, 17, 23, 31, 32, 33, 63, 64, 65]
 LENGTHS = [47, 64, 67, 95, 96, 97, 101, 112, 127, 128, 129, 131, 160, 193]
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-40, 3e38, -1.0, 0.5, 2.5]
+LAYOUTS = ["plain"] * 4 + ["permuted"] * 2 + ["padded", "broadcast", "strided"]
 MOST_ELEMENTS, MOST_PRODUCTS = 260_000, 2_500_000
 
 
 @dataclass
 class Program:
-    """`lines` compute the `outputs` from the `inputs`, each an (array, dtype, requires_grad)."""
+    """`lines` compute the `outputs` from the `inputs`, each an (array, dtype, requires_grad).
+
+    The lines may name the `sizes`. `updates` has the next value of each input that is state.
+    """
 
     seed: int
     inputs: dict = field(default_factory=dict)
     lines: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
     loss: str | None = None
+    sizes: dict = field(default_factory=dict)
+    updates: dict = field(default_factory=dict)
 
     def __str__(self):
         heads = [f"# {name}: {x.shape} {d}" for name, (x, d, _) in self.inputs.items()]
-        lines = [f"{name} = {text}" for name, text in self.lines]
+        lines = [f"{name} = {text}" for name, text in [*self.sizes.items(), *self.lines]]
+        lines += [f"{name}.assign({text})" for name, text in self.updates.items()]
         return "\n".join([*heads, *lines, f"# outputs {self.outputs}, gradients of {self.loss}"])
 
     def tensors(self, wide=False):
@@ -43,19 +50,44 @@ class Program:
         return tuple(tensor(x, "f64" if wide and d == "f32" else d, g) for x, d, g in found)
 
     def __call__(self, tensors, wide=False):
-        """The lazy outputs, and then the gradients."""
-        names = namespace(wide) | dict(zip(self.inputs, tensors, strict=True))
+        """The lazy outputs, then the gradients, and last the next state."""
+        names = namespace(wide) | self.sizes | dict(zip(self.inputs, tensors, strict=True))
         for name, text in self.lines:
             names[name] = eval(text, names)
         params = [t for t in tensors if t.requires_grad] if self.loss else []
+        for t in params:
+            t.grad = None
         if params:
             names[self.loss].backward(params)
-        return [names[name] for name in self.outputs] + [t.grad for t in params]
+        with no_grad():
+            state = [eval(text, names) for text in self.updates.values()]
+        return [names[name] for name in self.outputs] + [t.grad for t in params] + state
 
 
 def namespace(wide=False):
     names = {name: getattr(dtypes, name) for name in DTYPES}
-    return names | {"Tensor": Tensor, "inf": math.inf} | ({"f32": dtypes.f64} if wide else {})
+    return (
+        names
+        | {"Tensor": Tensor, "inf": math.inf, "scan": scan, "loop": loop, "put": put}
+        | ({"f32": dtypes.f64, "scan": loop} if wide else {})
+    )
+
+
+def loop(body, carry, xs, reverse=False):
+    """What `scan` means, written out."""
+    ys = []
+    for t in range(len(xs))[:: -1 if reverse else 1]:
+        carry, y = body(carry, xs[t])
+        ys.append(y)
+    if not ys:
+        return scan(body, carry, xs)
+    return carry, Tensor.stack(ys[:: -1 if reverse else 1])
+
+
+def put(x, index, value):
+    y = x.clone()
+    y[index] = value
+    return y
 
 
 def tensor(array, dtype, requires_grad):
@@ -73,6 +105,7 @@ class Builder:
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.pick, self.exact = self.random.choice, exact
         self.program, self.names, self.rough, self.values = Program(seed), namespace(), {}, []
+        self.indices = set()
         self.specials = exact and self.chance(0.3)
 
     def chance(self, p):
@@ -94,12 +127,13 @@ class Builder:
         self.values.append(name)
         return name
 
-    def input(self, shape, dtype="f32", learns=True, below=None):
+    def input(self, shape, dtype="f32", learns=True, below=None, less=0):
+        """With `below`, it holds indices that are more than `less` below that."""
         if math.prod(shape) > MOST_ELEMENTS:
             raise UnsuitedError
         rng, rough = self.rng, GRID
         if below is not None or dtype == "bool":
-            array = rng.integers(0, below or 2, shape)
+            array = rng.integers(0, (below or 2) - less, shape)
         elif dtype[0] in "ui":
             limits = np.iinfo(getattr(dtypes, dtype).numpy)
             array = rng.integers(max(limits.min, -9), 10, shape)
@@ -113,16 +147,20 @@ class Builder:
             array = np.where(rng.random(shape) < rate, rng.choice(odd, shape), array)
         halves = ["f16", "bf16"] * self.exact
         learns = learns and dtype in ["f32", "f64", *halves] and self.chance(0.8)
-        name = f"x{len(self.program.inputs)}"
-        self.program.inputs[name] = (np.asarray(array), dtype, learns)
-        name = self.named(name, tensor(*self.program.inputs[name]), rough)
+        name = self.add_input(np.asarray(array), dtype, learns, rough, below, less)
         is_half = dtype in ("f16", "bf16")
         return self.let(f"{name}.cast(f32)", rough) if is_half and not self.exact else name
 
-    def operand(self, shape, dtype="f32"):
+    def add_input(self, array, dtype, learns, rough, below, less):
+        name = f"x{len(self.program.inputs)}"
+        self.program.inputs[name] = (array, dtype, learns)
+        self.indices |= set() if below is None else {name}
+        return self.named(name, tensor(array, dtype, learns), rough)
+
+    def operand(self, shape, dtype="f32", layouts=LAYOUTS):
         """An input of this shape: plain, permuted, padded, broadcast or strided."""
         shape, axes = tuple(shape), range(len(shape))
-        how = self.pick(["plain"] * 4 + ["permuted"] * 2 + ["padded", "broadcast", "strided"])
+        how = self.pick(layouts)
         if how == "plain" or not shape:
             return self.input(shape, dtype)
         if how == "permuted":

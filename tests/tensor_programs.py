@@ -4,6 +4,7 @@ Small programs mix every kind of op and dtype at awkward sizes. Mid-sized ones a
 large enough for tiles, threads, masks and long reductions. Either kind may end in gradients.
 """
 
+import contextlib
 import math
 
 from tensor_program_parts import (
@@ -35,21 +36,28 @@ def generate(seed, numerics):
 
 
 class Writer(Builder):
-    def write(self, mid_sized):
+    longest_loop = 17
+
+    def first(self, mid_sized):
+        if not mid_sized:
+            return self.operand(self.shape(), self.dtype())
+        starts = [self.rows, self.attention, self.images, self.product] * 2 + [self.long]
+        return self.pick(starts + [self.attention] * (not self.exact))()
+
+    def steps(self, mid_sized):
         if mid_sized:
-            starts = [self.rows, self.attention, self.images, self.product] * 2 + [self.long]
-            start = self.pick(starts + [self.attention] * (not self.exact))
-            try:
-                x, count = start(), self.random.randint(1, 4)
-            except UnsuitedError:
-                return self.write(mid_sized)
             steps = [self.normalize] * 3 + [self.matmul, self.binary, self.unary] * 2
-            steps += [self.move, self.reduce, self.mask, self.join]
-        else:
-            x, count = self.operand(self.shape(), self.dtype()), self.random.randint(1, 5)
-            steps = [self.move, self.unary, self.binary, self.reduce] * 3 + [self.cast] * 2
-            steps += [self.matmul, self.normalize, self.mask, self.join, self.lookup, self.order]
-            steps += [self.window]
+            return [*steps, self.move, self.reduce, self.mask, self.join]
+        steps = [self.move, self.unary, self.binary, self.reduce] * 3 + [self.cast] * 2
+        steps += [self.matmul, self.normalize, self.mask, self.join, self.lookup, self.order]
+        return [*steps, self.window, self.recur]
+
+    def write(self, mid_sized):
+        try:
+            x, count = self.first(mid_sized), self.random.randint(1, 5 - mid_sized)
+        except UnsuitedError:
+            return self.write(mid_sized)
+        steps = self.steps(mid_sized)
         chain = [x]
         for _ in range(4 * count):
             try:
@@ -66,7 +74,8 @@ class Writer(Builder):
         if learners and self.chance(0.6):
             y = learners[-1]
             weights = self.input(self.names[y].shape, "f32", learns=False)
-            program.loss = self.let(f"({y} * {weights}).sum()", ROUNDED)
+            with contextlib.suppress(UnsuitedError):
+                program.loss = self.let(f"({y} * {weights}).sum()", ROUNDED)
         return program
 
     # ---- Steps
@@ -212,7 +221,10 @@ class Writer(Builder):
     def lookup(self, x):
         shape, (k, n) = self.names[x].shape, self.axis(x, least=1)
         m, dtype = self.pick(SIZES), self.pick(["i32", "i64"])
-        like, length = (*shape[:k], m, *shape[k + 1 :]), self.random.randint(1, n)
+        like, length = (
+            (*shape[:k], m, *shape[k + 1 :]),
+            self.pick([1, 1 + n // 16, self.random.randint(1, n)]),
+        )
         how = self.pick(["gather", "index_select", "scatter_add", "narrow", "update_slice"])
         if how in ("gather", "index_select"):
             index = self.input(like if how == "gather" else (m,), dtype, below=n)
@@ -220,7 +232,7 @@ class Writer(Builder):
         if how == "scatter_add":
             index, y = self.input(like, dtype, below=n), self.operand(like, self.dtype_of(x))
             return self.let(f"{x}.scatter_add({k}, {index}, {y})", self.summed(x, y))
-        start = self.input((), dtype, below=n - length + 1)
+        start = self.input((), dtype, below=n, less=length - 1)
         if how == "narrow":
             return self.let(f"{x}.narrow({k}, {start}, {length})", self.rough[x])
         y = self.operand((*shape[:k], length, *shape[k + 1 :]), self.dtype_of(x))
@@ -228,12 +240,30 @@ class Writer(Builder):
 
     def order(self, x):
         k, n = self.axis(x)
-        if self.chance(0.4) or n > 100:
+        if self.chance(0.4):
             return self.let(
                 f"{x}.{self.pick(['cumsum'] + ['cumprod'] * self.exact)}({k})", self.summed(x)
             )
-        forms = [f"argmax({k})", f"argmin({k})", f"sort({k})[0]", f"topk({min(n, 2)}, {k})[1]"]
+        forms = [f"argmax({k})", f"argmin({k})", f"sort({k})[0]", f"argsort({k}, True)"]
+        forms += [f"topk({min(n, self.pick([2, 5]))}, {k}, {self.chance(0.5)})[1]"]
         return self.let(f"{x}.{self.pick(forms)}", self.sharp(x))
+
+    def recur(self, x):
+        """A loop over the rows of an axis, by `scan` or written out."""
+        x, (k, n) = self.let(f"{self.real(x)}.cast(f32)", self.rough[x]), self.axis(x)
+        shape, pick = self.names[x].shape, self.pick
+        row = shape[:k] + shape[k + 1 :]
+        mixes = ["c * 0.5", f"c * {self.real(self.partner(x, row))}.cast(f32).tanh() * 0.5"]
+        if row and row[-1]:
+            weights = self.operand((row[-1], row[-1]))
+            mixes += [f"c @ {weights} / {row[-1]}"] * 2 + ["c.softmax()", "c.flip(-1) * 0.5"]
+            mixes += ["scan(lambda a, b: (a * 0.5 + b, a), c[..., 0], c.movedim(-1, 0))[0].mean()"]
+        y = pick(["c", "x * c", "c.sum()", "(c - x).sigmoid()"])
+        body = f"lambda c, x: (({pick(mixes)} + x).tanh(), {y})"
+        how = "loop" if 0 < n <= self.longest_loop and self.chance(0.4) else "scan"
+        start = self.operand(row) if self.chance(0.7) else f"{x}.mean({k}).nan_to_num()"
+        text = f"{how}({body}, {start}, {x}.movedim({k}, 0), reverse={self.chance(0.3)})"
+        return self.let(f"{text}[{pick([0, 1, 1])}]", ROUNDED)
 
     def window(self, x, channels=(1, 2, 3, 8)):
         shape, pick, x = self.names[x].shape, self.pick, self.real(x)
@@ -287,10 +317,11 @@ class Writer(Builder):
         x = self.attempt(self.unary, x) if self.chance(0.3) else x
         return self.let(f"{x} @ {y}", self.summed(x, y))
 
-    def attention(self):
-        batch, width = self.pick([(), (1,), (2,), (3,), (2, 2)]), self.pick([4, 7, 8, 16, 17])
-        m = self.pick(LENGTHS[3:])
-        n = self.pick([m, m, self.pick(LENGTHS)])
+    def attention(self, batch=None, m=None, n=None):
+        width = self.pick([4, 7, 8, 16, 17])
+        if batch is None:
+            batch, m = self.pick([(), (1,), (2,), (3,), (2, 2)]), self.pick(LENGTHS[3:])
+            n = self.pick([m, m, self.pick(LENGTHS)])
         q, k, v = (self.operand((*batch, size, width)) for size in (m, n, n))
         if self.chance(0.4):
             how = "is_causal=True" if self.chance(0.6) else f"mask={self.triangle(m, n)}"

@@ -10,6 +10,7 @@ from tensor_programs import generate
 
 import uop_ir
 from uop_ir import Op, UOp
+from uop_ir.driver.compiled import OBSERVERS
 from uop_render_c import render
 from uop_tensor import plan
 
@@ -23,6 +24,7 @@ SETUPS = [
     pytest.param(Setup("fast", "gcc", vector=(16, 32)), marks=slow),
 ]
 
+ENDINGS = ["over", "tiny", "again"]
 # Only a hand-written loop is ever PARALLEL.
 SCHEDULED_KINDS = set(uop_ir.AxisKind) - {uop_ir.AxisKind.PARALLEL}
 
@@ -32,7 +34,7 @@ def check(seeds, setup):
         pytest.skip(f"{setup.cc} is not installed")
     if setup.sanitized and not can_sanitize(setup.cc):
         pytest.skip(f"{setup.cc} cannot run ASan and UBSan here")
-    return failures([generate(seed, setup.numerics) for seed in seeds], setup)
+    return failures([setup.calls(seed) for seed in seeds], setup)
 
 
 @pytest.mark.parametrize("setup", SETUPS, ids=str)
@@ -42,11 +44,42 @@ def test_random_tensor_programs(setup):
         pytest.fail("\n\n".join(reports), pytrace=False)
 
 
+@pytest.mark.parametrize("kind", ["state", *(pytest.param(k, marks=slow) for k in ENDINGS)])
+def test_programs_that_are_called_again_run_in_place_or_padded(kind):
+    ran = []
+    OBSERVERS.append(lambda compiled, _: ran.append(compiled))
+    try:
+        reports = check(range(1, 4), Setup(jit=kind != "tiny", sanitized=True, kind=kind))
+    finally:
+        OBSERVERS.pop()
+    if reports:
+        pytest.fail("\n\n".join(reports), pytrace=False)
+    if kind == "state":
+        assert any(compiled.graph.spared for compiled in ran)
+    else:
+        nodes = uop_ir.toposort([root for compiled in set(ran) for root in compiled.graph.roots])
+        assert any(u.op in (Op.PREFIX, Op.REDUCE_PREFIX) for u in nodes)
+
+
+def test_the_sizes_reach_zero_one_and_both_sides_of_a_capacity():
+    calls = (Setup(kind=ENDINGS[seed % 2]).calls(seed) for seed in range(24))
+    assert {n for some in calls for p in some for n in p.sizes.values()} >= {
+        0,
+        1,
+        15,
+        16,
+        17,
+        32,
+        33,
+    }
+
+
 def test_the_programs_have_every_dtype_awkward_sizes_and_every_kind_of_loop():
     programs = [generate(seed, "fast") for seed in range(100)]
     inputs = [found for program in programs for found in program.inputs.values()]
     assert {dtype for _, dtype, _ in inputs} == set(DTYPES)
     assert {n for x, _, _ in inputs for n in x.shape} >= {0, 1, 3, 5, 7, 9, 13, 15, 17, 31, 33}
+    assert any("scan(" in str(program) for program in programs)
     assert sum(program.loss is not None for program in programs) > 20
     with uop_ir.options(opt=1):
         plans = [plan(*program(program.tensors())) for program in programs[:40:5]]
