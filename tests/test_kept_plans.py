@@ -24,6 +24,7 @@ from uop_ir import DiskCache, Graph, Op, UOp, dtypes
 from uop_ir.driver import disk_cache, pipeline, plan_key, progress
 from uop_ir.swap.config import KINDS
 from uop_render_c import cpu
+from uop_render_c.codegen import effort
 from uop_render_c.runtime import build
 from uop_render_c.runtime.compiler import find_compiler
 from uop_tensor import Tensor
@@ -250,6 +251,38 @@ def test_a_small_change_compiles_only_the_kernels_that_changed(monkeypatch):
     for path in DiskCache.current().folder.glob("*.o"):
         path.write_bytes(path.read_bytes()[:100])
     assert run([2.0, 3.0, 4.0, 5.0, 6.0]) == 5
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_an_idle_core_compiles_kernels_before_the_plan_is_complete(monkeypatch, cores):
+    events, write, finish = [], build._source, pipeline.verify_plan
+    xs = [UOp.param(k, dtypes.f32, (k * 100_000,)) for k in range(1, 5)]
+    graph = Graph.of(xs, [x * 2.0 for x in xs])
+    uop_ir.compile(Graph.of(xs, xs[:1]))  # which builds the pool
+    monkeypatch.setattr(build, "BATCH_BYTES", 1)
+    monkeypatch.setattr(cpu, "cores", lambda: cores)
+    monkeypatch.setattr(build, "_source", lambda parts: events.append("cc") or write(parts))
+    monkeypatch.setattr(
+        pipeline,
+        "verify_plan",
+        lambda *args, **named: events.append("plan") or finish(*args, **named),
+    )
+    compiled = uop_ir.compile(graph)
+    assert events.index("plan") == 4 * (cores - 1) and events.count("cc") == 4 + 1
+    assert compiled.source == pipeline.render_plan(compiled.plan, compiled.context)
+
+
+def test_a_kernel_whose_effort_was_guessed_wrongly_is_compiled_again(monkeypatch):
+    x = UOp.param(0, dtypes.f32, (300_000,))
+    graph, sent, write = Graph.of([x], [x * 2.0]), [], build._source
+    monkeypatch.setattr(effort, "MANY_STATEMENTS", 0)
+    monkeypatch.setattr(build, "BATCH_BYTES", 1)
+    monkeypatch.setattr(cpu, "cores", lambda: 2)
+    monkeypatch.setattr(build, "_source", lambda parts: sent.extend(parts) or write(parts))
+    arrays = [np.ones(x.size, np.float32) for _ in range(2)]
+    uop_ir.compile(graph).run(arrays)
+    assert [part.is_scheduled for part in sent if part.is_reusable] == [True, False]
+    assert set(arrays[1]) == {2}
 
 
 def starts_early():

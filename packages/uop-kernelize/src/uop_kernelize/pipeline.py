@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from uop_ir import ELEMENTWISE_OPS, Context, Graph, Op, Plan, run_order
+from collections.abc import Callable
+
+from uop_ir import ELEMENTWISE_OPS, Context, Graph, Kernel, Op, Plan, run_order
 from uop_kernelize.cpu.kernels import make_kernels
 from uop_kernelize.cpu.machine import budget_for
 from uop_kernelize.fusion.correlate import correlate
@@ -25,8 +27,13 @@ class Kernelizer:
     ops = ELEMENTWISE_OPS | {Op.IOTA, Op.FLIP, Op.CAT, Op.WINDOW, Op.FOLD, Op.GATHER, Op.UPDATE}
     ops |= {Op.PREFIX, Op.REDUCE_PREFIX}
 
-    def __call__(self, graph: Graph, context: Context, /) -> Plan:
-        """Cut a shaped graph into kernels, and give each its loops and its memory."""
+    def __call__(
+        self, graph: Graph, context: Context, show: Callable[[Kernel], object] = id, /
+    ) -> Plan:
+        """Cut a shaped graph into kernels, and give each its loops and its memory.
+
+        `show` sees each kernel as soon as it has its loops, so that later stages can begin.
+        """
         budget = budget_for(context)
         graph = take_lengths(graph)
         if budget.tiles:
@@ -42,7 +49,10 @@ class Kernelizer:
         stored = fuse(order, context, needs)
         steps, blocks = rangeify(graph, order, stored, kept_alone(stored), needs)
         groups = group(steps, blocks, context, budget)
-        kernels = make_kernels(groups, blocks, stored, context)
+        kernels = []
+        for kernel in make_kernels(groups, blocks, stored, context):
+            kernels.append(kernel)
+            show(kernel)
         return plan_memory(kernels, blocks)
 
 

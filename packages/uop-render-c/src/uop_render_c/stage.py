@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 
-from uop_ir import Context, Exporter, Op, Plan, Target
+from uop_ir import Context, Exporter, Kernel, Op, Plan, Target
 from uop_render_c import cpu
 from uop_render_c.abi import EXTRA_OPS
 from uop_render_c.runtime.cache import building_ahead
@@ -45,16 +45,22 @@ class _Renderer:
 
     @contextlib.contextmanager
     def for_our_runtime(
-        self, make_plan: Callable[[], Plan], context: Context, tell: Callable[[str], object]
+        self,
+        make_plan: Callable[[Callable[[Kernel], object]], Plan],
+        context: Context,
+        tell: Callable[[str], object],
     ) -> Iterator[str]:
         """Gives the same source. After the `with` block, `load` finds its library in the cache.
 
-        The C compiler gets ready while the plan is made, and works while the source is written.
+        `make_plan(show)` may show each kernel as it is made. The C compiler then works on the first
+        while the last are still being scheduled, if it has a core of its own.
         """
-        with preparing_launcher(), building_ahead(expect_little=True) as submit:
-            from uop_render_c.codegen.draft import Draft
+        with preparing_launcher(), building_ahead(expect_little=True) as (guess, submit):
+            from uop_render_c.codegen.draft import Draft, PartWriter
 
-            draft = Draft(make_plan(), context, tell)
+            writer = PartWriter(context)
+            plan = make_plan(lambda kernel: guess(writer.likely_parts(kernel)))
+            draft = Draft(plan, context, tell, writer)
             submit(draft.parts(), lambda: draft.source)
             yield draft.source
 

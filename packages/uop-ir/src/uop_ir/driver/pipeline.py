@@ -10,7 +10,6 @@ compiled before, by any process, goes from the disk cache straight to the runtim
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +39,7 @@ from uop_ir.lower.updates import join_updates
 from uop_ir.lower.writes import isolate_lost_writes
 from uop_ir.node import UOp
 from uop_ir.ops import MATH_OPS, PREFIX_OPS, STRUCTURAL_OPS, Hazard, Op
-from uop_ir.plan import Plan
+from uop_ir.plan import Kernel, Plan
 from uop_ir.plan_text import format_plan
 from uop_ir.repeats.roll import roll_loops
 from uop_ir.rewrite import is_recording, record_rewrites
@@ -111,25 +110,28 @@ def _plan_and_render(
     graph: Graph, context: Context, key: str | None, tell: Callable[[str], None]
 ) -> Rendered:
     """The result is also kept on disk, if there is a `key` to keep it under."""
+    plan: Plan
+    hazards: tuple[Hazard, ...]
 
-    @functools.cache
-    def planned() -> tuple[Plan, tuple[Hazard, ...]]:
+    def make(show: Callable[[Kernel], object] | None = None) -> Plan:
+        nonlocal plan, hazards
         tell("cutting the graph into kernels")
         # Searching for races takes a tenth of a compile, so our own loops are left to the tests.
         theirs = any(is_foreign(kind, settings()) for kind in ("kernelizer", "scheduler"))
         races = theirs or not _ops_in(graph.roots).isdisjoint((Op.RANGE, Op.KERNEL))
-        plan, hazards = _plan(graph, context, races=races)
+        # A kernel is passed on at once only if it needs no verifying, and nothing is being timed.
+        show = None if races or context.opt > 1 else show
+        plan, hazards = _plan(graph, context, races=races, show=show)
         if settings().debug >= 3:
             print(format_plan(plan), end="", file=sys.stderr)
         tell(f"writing {len(plan.kernels)} kernels")
-        return plan, hazards
+        return plan
 
     if is_foreign("renderer", settings()) or is_foreign("runtime", settings()):
-        plan, hazards = planned()
-        return Rendered(plan, render_plan(plan, context), hazards)
+        source = render_plan(make(), context)
+        return Rendered(plan, source, hazards)
     # Our two last stages know each other, so the C compiler can work beside all of this.
-    with stage("renderer").for_our_runtime(lambda: planned()[0], context, tell) as source:
-        plan, hazards = planned()
+    with stage("renderer").for_our_runtime(make, context, tell) as source:
         if key:
             keep(key, Rendered(plan, source, hazards), context)
         gc.collect(0)  # It is overdue, and while the compiler works it keeps nobody waiting.
@@ -169,12 +171,16 @@ def _context(numerics: Numerics, portable: bool = False, target: Target | None =
 
 
 def _plan(
-    graph: Graph, context: Context, checks: bool = True, races: bool = True
+    graph: Graph,
+    context: Context,
+    checks: bool = True,
+    races: bool = True,
+    show: Callable[[Kernel], object] | None = None,
 ) -> tuple[Plan, tuple[Hazard, ...]]:
     graph = prepare(graph, context, declared_ops(stage("kernelizer")), checks)
-    plan = call_stage("kernelizer", graph, context)
-    verify_plan(plan, graph, ops=context.target.ops, who=describe("kernelizer"), races=races)
     unknown = LOWERABLE_OPS - context.target.ops
+    plan = call_stage("kernelizer", graph, context, *([show] if show and not unknown else []))
+    verify_plan(plan, graph, ops=context.target.ops, who=describe("kernelizer"), races=races)
     if unknown and unknown & _ops_in([s for kernel in plan.kernels for s in kernel.body]):
         plan = lower_plan(plan, unknown, context)
     return plan, graph.hazards

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -26,14 +26,13 @@ SEARCHED_CYCLES = VECTOR_SPEEDUP * MIN_PARALLEL_CYCLES
 
 def make_kernels(
     groups: list[Group], blocks: Blocks, stored: Mapping[UOp, str], context: Context
-) -> list[Kernel]:
-    """A kernel for each group. Its args number blocks."""
+) -> Iterator[Kernel]:
+    """A kernel for each group, as soon as it is scheduled. Its args number blocks."""
     users = Counter(block for group in groups for block in {*group.reads, *group.writes})
     movable = blocks.free - blocks.staged.keys() if is_tuned(context) else set()
     wanted = (wanted_layouts(nest, blocks.staged) for group in groups for nest in group.nests)
     layouts = {b: layout for some in wanted for b, layout in some.items() if b in movable}
     done: dict[Job, Scheduled] = {}
-    kernels = []
     todo = groups[::-1]
     while todo:
         group = todo.pop()
@@ -59,8 +58,7 @@ def make_kernels(
             unscheduled = partial(_unscheduled, job, name, params)
             note = replace(note, schedules=schedules, unscheduled=unscheduled)
             layouts |= {block: chosen[names[block]] for block in shared if names[block] in chosen}
-        kernels.append(Kernel(name, params, body, args, note))
-    return kernels
+        yield Kernel(name, params, body, args, note)
 
 
 def _job(

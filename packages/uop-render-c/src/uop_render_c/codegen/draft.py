@@ -13,20 +13,61 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from uop_ir import Context, Plan
+from uop_ir import Context, Kernel, Plan
 from uop_render_c.abi import CUT, SCHEDULED, Part, fixed_source
 from uop_render_c.codegen.effort import Effort
-from uop_render_c.codegen.function import Call, Function, each_call
-from uop_render_c.codegen.library import Library
+from uop_render_c.codegen.function import Call, Function, Functions
+from uop_render_c.codegen.library import Library, Needs
 from uop_render_c.codegen.source import entry_point, table, task
 
 
-class Draft:
-    """`tell` hears of each kernel as it is written."""
+class PartWriter:
+    """Writes each of a plan's functions once, whether before the plan is complete or after."""
 
-    def __init__(self, plan: Plan, context: Context, tell: Callable[[str], object] = str) -> None:
-        self._plan, self._context, self._tell = plan, context, tell
-        self._library, self._abi = Library(context), fixed_source("abi.h")
+    def __init__(self, context: Context) -> None:
+        self.functions, self.library = Functions(context), Library(context)
+        self.abi = fixed_source("abi.h")
+        self._target = context.target
+        self._needs: dict[Function, Needs] = {}
+        self._guessed: set[str] = set()
+
+    def likely_parts(self, kernel: Kernel) -> Iterator[Part]:
+        """A kernel's new parts, as they will be unless the rest of the plan changes its effort."""
+        for function in self.functions.of(kernel):
+            if function not in self._needs:
+                name, part = self.part(function, kernel, Effort(None, self._target))
+                if name not in self._guessed:
+                    self._guessed.add(name)
+                    yield part
+
+    def part(self, function: Function, kernel: Kernel, effort: Effort) -> tuple[str, Part]:
+        piece = _piece(function)
+        needs = self._needs[function] = self._needs.get(function) or self.library.needs(piece)
+        head = (self.abi, *needs.with_builtins())
+        scheduled = effort.is_scheduled(kernel, needs)
+        contents = repr((head, piece.replace(function.name, ""), scheduled))
+        name = f"k_{hashlib.sha256(contents.encode()).hexdigest()[:32]}"
+        # Two objects of one library may both hold the function, and then either will do.
+        text = f"__attribute__((weak)) UOP_TASK({name}_task);\n{piece.replace(function.name, name)}"
+        return name, Part(head, text, scheduled, is_reusable=True, calls_libraries=needs.calls_libm)
+
+
+def _piece(function: Function) -> str:
+    return f"{function.text}\n{task(function)}\n"
+
+
+class Draft:
+    """`tell` hears of each kernel as it is written. A `writer` may have written some already."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        context: Context,
+        tell: Callable[[str], object] = str,
+        writer: PartWriter | None = None,
+    ) -> None:
+        self._plan, self._tell, self._writer = plan, tell, writer or PartWriter(context)
+        self._library, self._abi = self._writer.library, self._writer.abi
         self._effort = Effort(plan, context.target)
         self._pieces: list[str] = []
 
@@ -43,14 +84,13 @@ class Draft:
         pieces: dict[Function, str] = {}
         renamed: dict[Function, Function] = {}
         names: set[str] = set()
-        for call in each_call(self._plan, self._context):
+        for call in self._writer.functions.calls(self._plan):
             calls.append(call)
             if (function := call.function) in pieces:
                 continue
             self._tell(f"kernel {call.kernel + 1} of {len(self._plan.kernels)}")
-            pieces[function] = f"{function.text}\n{task(function)}\n"
-            name, part = self._part(function, call.kernel, pieces[function])
-            pieces[function] += SCHEDULED * part.is_scheduled
+            name, part = self._writer.part(function, self._plan.kernels[call.kernel], self._effort)
+            pieces[function] = _piece(function) + SCHEDULED * part.is_scheduled
             if name not in names:
                 names.add(name)
                 yield part
@@ -61,13 +101,3 @@ class Draft:
         self._tell("waiting for the C compiler")
         calls = [call._replace(function=renamed[call.function]) for call in calls]
         yield Part((self._abi,), table(calls), is_scheduled=True, calls_libraries=False)
-
-    def _part(self, function: Function, kernel: int, piece: str) -> tuple[str, Part]:
-        needs = self._library.needs(piece)
-        head = (self._abi, *needs.with_builtins())
-        scheduled = self._effort.is_scheduled(self._plan.kernels[kernel], needs)
-        contents = repr((head, piece.replace(function.name, ""), scheduled))
-        name = f"k_{hashlib.sha256(contents.encode()).hexdigest()[:32]}"
-        # Two objects of one library may both hold the function, and then either will do.
-        text = f"__attribute__((weak)) UOP_TASK({name}_task);\n{piece.replace(function.name, name)}"
-        return name, Part(head, text, scheduled, is_reusable=True, calls_libraries=needs.calls_libm)

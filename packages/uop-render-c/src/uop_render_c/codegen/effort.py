@@ -28,25 +28,29 @@ SMALL_SHARE_OF_PLAN = 1 / 50
 MANY_STATEMENTS = 1 << 20
 LARGE_SHARE_OF_PLAN = 1 / 8
 
+# Few kernels can have a large share, so one whose plan is not known yet is taken to have this one.
+LIKELY_SHARE = 1 / 16
+
 
 class Effort:
-    """Judges the kernels of one plan."""
+    """Judges the kernels of one plan. With no plan yet, it guesses that each has a modest share."""
 
-    def __init__(self, plan: Plan, target: Target) -> None:
+    def __init__(self, plan: Plan | None, target: Target) -> None:
         self._target = target
-        self._uses = Counter(kernel.body for kernel in plan.kernels)
+        self._uses = Counter(kernel.body for kernel in plan.kernels) if plan else Counter()
         self._statements = {body: _statements_run(body) for body in self._uses}
         self._total = sum(n * sum(self._statements[body]) for body, n in self._uses.items())
 
     def is_scheduled(self, kernel: Kernel, needs: Needs) -> bool:
         if not all(_is_plain(name, self._target) for name in needs.helpers):
             return False
-        scalar, vector = self._statements[kernel.body]
-        runs = vector * self._uses[kernel.body]
-        if vector > MANY_STATEMENTS and runs > LARGE_SHARE_OF_PLAN * self._total:
+        scalar, vector = self._statements.get(kernel.body) or _statements_run(kernel.body)
+        runs = vector * self._uses.get(kernel.body, 1)
+        total = self._total or runs / LIKELY_SHARE
+        if vector > MANY_STATEMENTS and runs > LARGE_SHARE_OF_PLAN * total:
             return False
         if any(helper.stem == "step_" for helper in needs.helpers):  # a step of Horner's rule
-            negligible = max(FEW_WITH_POLYNOMIALS, SMALL_SHARE_OF_PLAN * self._total)
+            negligible = max(FEW_WITH_POLYNOMIALS, SMALL_SHARE_OF_PLAN * total)
             if runs > negligible:
                 return False
         return scalar <= max(FEW_STATEMENTS, SMALL_SHARE * vector)

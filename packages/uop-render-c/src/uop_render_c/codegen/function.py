@@ -50,14 +50,24 @@ class Call(NamedTuple):
 
 
 def calls_of(plan: Plan, context: Context) -> list[Call]:
-    return list(each_call(plan, context))
+    return list(Functions(context).calls(plan))
 
 
-def each_call(plan: Plan, context: Context) -> Iterator[Call]:
-    """The calls that run a plan, in order. Equal kernels call the same functions."""
-    written: dict[tuple[tuple[UOp, ...], tuple[UOp, ...]], list[Function]] = {}
-    for number, kernel in enumerate(plan.kernels):
-        key = (kernel.params, kernel.body)
+class Functions:
+    """The functions of one plan. Equal kernels share theirs."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._written: dict[tuple[tuple[UOp, ...], tuple[UOp, ...]], list[Function]] = {}
+
+    def calls(self, plan: Plan) -> Iterator[Call]:
+        """The calls that run the plan, in order."""
+        for number, kernel in enumerate(plan.kernels):
+            for function in self.of(kernel):
+                yield Call(function, number, tuple(kernel.args[k] for k in function.buffers))
+
+    def of(self, kernel: Kernel) -> list[Function]:
+        written, context, key = self._written, self._context, (kernel.params, kernel.body)
         if key not in written:
             # Names and notes may come from a user's file, so only harmless characters pass.
             name = f"k{len(written)}_{re.sub(r'[^A-Za-z0-9_]', '_', kernel.name[:48])}"
@@ -66,8 +76,7 @@ def each_call(plan: Plan, context: Context) -> Iterator[Call]:
                 _function(f"{name}_part{k}" if len(parts) > 1 else name, kernel, part, context)
                 for k, part in enumerate(parts)
             ]
-        for function in written[key]:
-            yield Call(function, number, tuple(kernel.args[k] for k in function.buffers))
+        return written[key]
 
 
 def _is_threaded(statement: UOp) -> bool:

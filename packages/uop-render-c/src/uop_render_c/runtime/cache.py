@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from uop_ir import CompilerError, DiskCache
+from uop_render_c import cpu
 from uop_render_c.abi import Part, parts_of
 from uop_render_c.runtime.build import Build, entry_name
 from uop_render_c.runtime.compiler import Jobs, find_compiler
 
 _FAILURES = (OSError, CompilerError)  # a full disk shows itself in either way
+_Guess = Callable[[Iterable[Part]], None]
 _Submit = Callable[[Iterable[Part], Callable[[], str]], None]
 
 
@@ -40,18 +42,29 @@ def library(source: str) -> ctypes.CDLL:
 
 
 @contextlib.contextmanager
-def building_ahead(expect_little: bool) -> Iterator[_Submit]:
+def building_ahead(expect_little: bool) -> Iterator[tuple[_Guess, _Submit]]:
     """Builds a library beside the `with` block, at whose end it is put in the cache.
 
-    The block gets a function, to call once with the parts and with what then gives their sum. This
-    only fills the cache, so a failure is left for `library` to meet again and to report.
+    The block gets two functions. The first takes parts that are likely to be needed. The second is
+    called once, with all the parts and with what then gives their sum. This only fills the cache,
+    so a failure is left for `library` to meet again and to report.
     """
     cache, build, name = DiskCache.current(), None, None
+
+    def guess(parts: Iterable[Part]) -> None:
+        nonlocal build
+        try:
+            if build and cpu.cores() > 1:  # A wrong guess must cost only the time of an idle core.
+                for part in parts:
+                    build.add(part)
+        except _FAILURES:
+            build = None
 
     def submit(parts: Iterable[Part], source: Callable[[], str]) -> None:
         nonlocal name
         with contextlib.suppress(*_FAILURES):
             if build:
+                build.drop_unsent()
                 for part in parts:
                     build.add(part)
                 if cache.read(wanted := _name(source())) is None:
@@ -65,7 +78,7 @@ def building_ahead(expect_little: bool) -> Iterator[_Submit]:
                 build = Build(jobs, cache)
                 if expect_little:
                     build.expect_little()
-        yield submit
+        yield guess, submit
         with contextlib.suppress(*_FAILURES):
             if build and name:
                 cache.write(name, build.finish().read_bytes())
@@ -77,7 +90,7 @@ def building_meanwhile(source: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(CompilerError):
             if DiskCache.current().read(_name(source)) is None:
-                submit = stack.enter_context(building_ahead(expect_little=False))
+                _, submit = stack.enter_context(building_ahead(expect_little=False))
                 submit(parts_of(source), lambda: source)
         yield
 
