@@ -5,10 +5,12 @@ Each function gives the statements that make the copy, and the operand as the ti
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from uop_ir import UOp
 from uop_kernelize.cpu.emit.cut import Cut
 from uop_kernelize.cpu.writer import Body, Writer
-from uop_kernelize.nests.access import in_memory_order
+from uop_kernelize.nests.access import in_memory_order, strides
 from uop_kernelize.nests.cost import ceil_div
 from uop_kernelize.nests.nest import ZERO, extent, flatten, resolve, views_in, volume
 
@@ -16,7 +18,7 @@ from uop_kernelize.nests.nest import ZERO, extent, flatten, resolve, views_in, v
 def pack_rows(operand: UOp, cut: Cut, turn: bool, writer: Writer) -> tuple[Body, UOp]:
     """Gather one slice of the rows: as they lie in memory, or with `turn` one row after another."""
     axes = [*cut.rows, *cut.slices.inner]
-    axes = axes if turn else in_memory_order(axes, views_in(operand))
+    axes = axes if turn else _as_read(axes, operand)
     # Lines that are an odd number of cache lines apart fall in every set of the cache.
     line = max(writer.context.target.line_bytes // operand.dtype.itemsize, 1)
     padded = (ceil_div(extent(axes[-1]), line) | 1) * line
@@ -31,7 +33,7 @@ def pack_panel(operand: UOp, cut: Cut, keep_all: bool, writer: Writer) -> tuple[
     The terms keep the order that they have in memory, so the copy can take whole squares of them.
     In the operand that is returned, `cut.column` counts from the start of the panel.
     """
-    terms, span = in_memory_order(cut.slices.inner, views_in(operand)), cut.span
+    terms, span = _as_read(cut.slices.inner, operand), cut.span
     kept = [cut.panel] if keep_all and cut.panel is not ZERO else []
     size = volume(terms) * span
     scratch = writer.scratch(operand.dtype, volume(kept) * size)
@@ -52,3 +54,11 @@ def pack_panel(operand: UOp, cut: Cut, keep_all: bool, writer: Writer) -> tuple[
         last += copy_columns(ZERO + whole * span, rest)
         body += writer.when(cut.panel + (1 - whole), last)
     return body, scratch.at(start + cut.column).load()
+
+
+def _as_read(axes: Sequence[UOp], operand: UOp) -> list[UOp]:
+    """The axes in memory's order. One that moves no read, as between nibbles, keeps its place."""
+    views = views_in(operand)
+    moving = [axis for axis in axes if any(axis in strides(view) for view in views)]
+    ordered = iter(in_memory_order(moving, views))
+    return [next(ordered) if axis in moving else axis for axis in axes]
