@@ -7,7 +7,7 @@ from plan_counts import data
 import uop_ir
 from uop_ir.driver import compiled
 from uop_ir.interpreter import plans
-from uop_tensor import Tensor, jit
+from uop_tensor import Tensor, jit, plan
 from uop_tensor.engine import run
 from uop_tensor.engine.cache import Cache
 
@@ -116,6 +116,22 @@ def test_other_masks_hide_no_more_than_they_say(mask):
     for at in map(Tensor, (0, 40, 99)):
         wanted = expected(q, k, v, OTHER_MASKS[mask](Tensor.arange(100), at))
         np.testing.assert_allclose(step(at).numpy(), wanted, atol=1e-5)
+
+
+def test_a_prompt_at_any_position_skips_what_is_above_its_diagonal(forget):
+    def mask(at):
+        return Tensor.arange(256) <= Tensor(at) + Tensor.arange(256)[:, None]
+
+    forget()
+    q, k, v = data(1, 256, 8), data(1, 256, 8), data(1, 256, 8).flip(1).realize()
+    for at in (0, 37, -100, 300, -(2**31), 2**31 - 100):
+        wanted = expected(q, k, v, mask(at))
+        np.testing.assert_allclose(fused(q, k, v, mask(at)).numpy(), wanted, atol=1e-5)
+    # Some loop's count comes from both the position and the tile's number.
+    (tiles,) = plan(fused(q, k, v, mask(5))).kernels[0].body
+    loops = [u for u in uop_ir.toposort([tiles]) if u.op is uop_ir.Op.RANGE]
+    counts = [uop_ir.toposort(loop.src) for loop in loops]
+    assert any(tiles.src[-1] in c and any(u.op is uop_ir.Op.LOAD for u in c) for c in counts)
 
 
 def test_a_token_costs_the_same_whatever_the_capacity(stores_of, forget):

@@ -106,7 +106,8 @@ def test_a_vector_times_blocks_is_written_out_and_fetches_ahead():
 def test_packed_nibbles_take_no_more_scratch_than_their_floats():
     rows, blocks = 96, 4
     pairs = ints("i8", rows, blocks, 1, 16).expand((rows, blocks, 2, 16))
-    shifts = UOp(Op.IOTA, dtype=dtypes.i32, shape=(2,)).reshape((1, 1, 2, 1)).expand(pairs.shape) * 4
+    which = UOp(Op.IOTA, dtype=dtypes.i32, shape=(2,)).reshape((1, 1, 2, 1))
+    shifts = which.expand(pairs.shape) * 4
     w = pairs.apply(Op.SHR, shifts).cast(dtypes.f32).reshape((rows, blocks * 32))
     plan = plan_of(matmul(w, data(blocks * 32, 256)))
     assert "pack_rows=True" in schedules_of(plan)[0]

@@ -5,7 +5,8 @@
     y[i]    = sum over j of e[i, j] * v[j]               # # # # | . . . .
 
 In the rows of one tile, the mask is false for every j from some `limit` on. That part of a row is
-its tail. Three steps use this, and together they halve causal attention:
+its tail. The rows may start from a position that is data, as those of a prompt do in a cache. Three
+steps use this, and together they halve causal attention:
 
 1. The tail of `s` is -inf, whatever the sum. So its nest stops at the limit, and fills in the rest.
 2. A nest that reads a tail has one too: that of `e` is exp(-inf - m[i]), one value for each row.
@@ -163,6 +164,12 @@ def _mask_tail(node: UOp, axis: UOp, nest: Nest) -> tuple[UOp, UOp] | None:
     a, b = map(_as_index, node.src)
     if a is None or b is None or abs(sign := (a - b).terms.get(axis, 0)) != 1:
         return None
+    # The side without the axis may wrap downwards, since that only brings the edge nearer.
+    high = node.src[0].dtype.limits[1]
+    for side, other in ((a, b), (b, a)):
+        may_wrap_down = axis not in side.terms and other.terms[axis] > 0 and high < 2**31
+        if side.bounds[1] > high and not may_wrap_down:
+            return None
     # `axis < x` is false from x on, and `x < axis` is true from x + 1 on.
     becomes_true = sign < 0
     edge = Linear.of(axis) - (a - b) * sign + becomes_true
@@ -177,14 +184,19 @@ def _mask_tail(node: UOp, axis: UOp, nest: Nest) -> tuple[UOp, UOp] | None:
 
 
 def _as_index(node: UOp) -> Linear | None:
-    """An integer as a linear form of i64 indices, if it was cast from some without wrapping."""
+    """An integer as a linear form of i64 indices, if it has one that is never too low for it."""
     form = Linear.of(node)
     index = Linear({}, form.const)
     for term, coefficient in form.terms.items():
         if term.op is Op.CAST and term.src[0].dtype is dtypes.i64 and not may_wrap(term):
             term = term.src[0]
-        if term.dtype is not dtypes.i64:
+        if term.dtype is not dtypes.i64 and not _is_given(term):
             return None
-        index += Linear.of(term) * coefficient
-    low, high = node.dtype.limits
-    return index if low <= index.bounds[0] and index.bounds[1] <= high else None
+        index += Linear.of(term.cast(dtypes.i64)) * coefficient
+    return index if node.dtype.limits[0] <= index.bounds[0] else None
+
+
+def _is_given(x: UOp) -> bool:
+    """Whether `x` is made of constants and of inputs that have one element, as a position is."""
+    blocks = [u.memory for u in toposort([x]) if u.op is Op.LOAD]
+    return bool(blocks) and all(block.op is Op.BUFFER and block.size == 1 for block in blocks)

@@ -111,6 +111,8 @@ def _op(op: Op) -> Rule:
 
 
 def _at_most(a: UOp, b: UOp) -> UOp:
+    if not a.dtype.is_float:
+        return b.lt(a) ^ True
     return a.lt(b).apply(Op.OR, equal(a, b))  # and not "not greater", which a NaN would pass
 
 
