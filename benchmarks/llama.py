@@ -27,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 os.environ["UOP_THREADS"] = "2"
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOLDER = "SMOLLM2_FOLDER"  # Both peers read local files, so neither loads the hub's client.
 PROMPT, TOKENS, THREADS = 512, 128, 2
 THEIR_TYPES = {"bf16": "f16", "int8": "q8_0", "int4": "q4_0"}
 FIGURES = {"tokens_s": "tokens/s", "prompt_tokens_s": "prompt tokens/s", "peak_mib": "peak MiB"}
@@ -36,7 +37,7 @@ def ours(weights: str) -> dict[str, float]:
     from pretrained import Generator
     from smollm2 import SmolLM2
 
-    model, prompt = SmolLM2(MODEL, weights), list(range(100, 100 + PROMPT))
+    model, prompt = SmolLM2(os.environ.get(FOLDER, MODEL), weights), list(range(100, 100 + PROMPT))
     generator = Generator(model, PROMPT + 2)
     generator.rates(prompt, 2)
     reading = generator.rates(prompt, 1)["prompt_tokens_s"]
@@ -132,6 +133,10 @@ def in_a_process(job: str, weights: str) -> dict[str, float]:
 
 
 def compare(kinds: list[str], rounds: int) -> None:
+    from pretrained import model_file
+
+    model_file(MODEL, "config.json")
+    os.environ[FOLDER] = str(model_file(MODEL, "model.safetensors").parent)
     print("| weights | figure | uop | llama.cpp | our lead |\n|---|---|---|---|---|")
     for weights in kinds:
         in_a_process("gguf", weights)

@@ -98,6 +98,12 @@ def scalar_block(number: Scalar, dtype: DType) -> Block:
     return Block(np.array([dtype.convert(number)], dtype.numpy))
 
 
+def release_idle() -> None:
+    """Give all idle blocks back, after work whose sizes will not come again."""
+    for home in _idle.copy().values():
+        home.clear()
+
+
 def _release(nbytes: int) -> None:
     """Give `nbytes` of idle blocks back, so that the pool never raises the peak by much."""
     homes = [(key, key[0].itemsize * key[1], home) for key, home in _idle.copy().items()]

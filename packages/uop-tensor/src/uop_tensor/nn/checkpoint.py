@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uop_ir import dtypes, replacing
-from uop_tensor.engine.memory import allocate
+from uop_tensor.engine.memory import allocate, release_idle
 from uop_tensor.engine.value import Value
 from uop_tensor.foreign import is_pytorchs
 from uop_tensor.nn.state import FROM_PYTORCH, CheckpointError, as_array
@@ -117,6 +117,9 @@ def _load_file(path: str | os.PathLike[str], convert: Convert) -> dict[str, Any]
             if metadata.get("format") == "pt" and _VERSION_KEY not in metadata:
                 FROM_PYTORCH[id(tensor)] = tensor
             found[name] = tensor if convert is None else convert(name, tensor)
+            del tensor
+    if convert is not None:
+        release_idle()
     return found
 
 

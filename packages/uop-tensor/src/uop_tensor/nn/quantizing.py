@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from uop_tensor.engine.memory import release_idle
 from uop_tensor.nn.layers import Embedding, Linear
 from uop_tensor.nn.quantized import Quantized, check_format, check_matrix
 from uop_tensor.nn.walk import holders
@@ -53,6 +54,7 @@ def quantize(model: Model, bits: int = 8, block: int = 32) -> Model:
             sharing[id(use.source)].append(use)
     for uses in sharing.values():  # one at a time, so that each frees its floats for the next
         _replace(uses, bits, block)
+    release_idle()
     return model
 
 
