@@ -16,7 +16,7 @@ NAME = "Xenova/all-MiniLM-L6-v2"
 MOST_TOKENS = 256  # as it was trained
 TEXTS = [
     "How do I make my program run faster?",
-    "A profiler shows where the time goes.",
+    "Profile slow code before you try to speed it up.",
     "The train to the coast runs faster on Sundays.",
     "Knead the dough, and let it rise overnight.",
 ]

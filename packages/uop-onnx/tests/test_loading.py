@@ -192,3 +192,10 @@ def test_a_function_of_the_model_takes_attributes():
         <domain: "local", opset_import: ["": 21]>
         leak <slope: float = 0.25> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }"""
     assert load(text)([-8.0, 8]).tolist() == [-1, 8]
+
+
+def test_an_attribute_that_a_function_does_not_declare_is_refused():
+    text = """(float[2] x) => (y) { y = local.same<gain = 2.0>(x) }
+        <domain: "local", opset_import: ["": 21]> same (a) => (b) { b = Identity(a) }"""
+    with pytest.raises(NotImplementedError, match="the attribute gain of same"):
+        load(text)

@@ -16,7 +16,7 @@ def matched(
     """The ports that are given a value, and a tensor for each."""
     ports = graph.inputs
     if len(inputs) == 1 and isinstance(inputs[0], dict) and not named:
-        inputs, named = (), inputs[0]
+        named, inputs = inputs[0], []
     if named or len(inputs) != len(ports):
         ports = ports + [port for port in graph.optional if port.name in named]
         inputs = _in_order([port.name for port in ports], inputs, named)

@@ -105,7 +105,8 @@ class Reader:
             self.lack("a sparse tensor", repr(sparse.values.name))
             place.names[sparse.values.name] = None
         inputs = [self.port(x) for x in proto.input if x.name not in stored]
-        _define(place, [x.name for x in (*inputs, *proto.initializer)], "the graph's inputs")
+        defined = [x.name for x in inputs] + [x.name for x in proto.initializer]
+        _define(place, defined, "the graph's inputs")
 
         nodes, literals = [], {}
         for k, written in enumerate(proto.node):
@@ -208,6 +209,7 @@ class Reader:
         for key in given.keys() - schema.attributes.keys():
             self.lack(f"the attribute {key} of {name}", where)
             del given[key]
+        attributes: dict[str, Any]
         if operator is None:
             call = helper.make_node(name, _numbered(inputs, "x"), _numbered(outputs, "y"))
             call.attribute.extend(proto.attribute)
@@ -314,7 +316,7 @@ def _schema(name: str, opset: int) -> Schema | None:
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
         [k for k, x in enumerate(schema.inputs) if x.option == single],
-        {key: int(x.type) for key, x in attributes.items()},
+        {key: int(x.type) for key, x in attributes.items()},  # type: ignore[call-overload]
         [key for key, x in attributes.items() if x.required],
         {key: DTYPES.get(x) if key in _TYPE_ATTRIBUTES else x for key, x in defaults.items()},
         functions.has_body(schema) and name not in NOT_EXPANDED,
@@ -324,8 +326,8 @@ def _schema(name: str, opset: int) -> Schema | None:
 @functools.lru_cache(maxsize=4096)
 def _alike(name: str, opset: int, count: int) -> list[tuple[int, int]]:
     """The pairs of inputs that share a type variable."""
-    formal = onnx.defs.get_schema(name, opset).inputs
-    formal, first = [*formal, *formal[-1:] * count][:count], dict[str, int]()
+    formal = list(onnx.defs.get_schema(name, opset).inputs)
+    formal, first = (formal + formal[-1:] * count)[:count], dict[str, int]()
     pairs = [(first.setdefault(x.type_str, k), k) for k, x in enumerate(formal) if x.is_homogeneous]
     return [(j, k) for j, k in pairs if j != k]
 

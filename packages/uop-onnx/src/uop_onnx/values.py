@@ -22,6 +22,7 @@ Ints = list[int]
 # An array of more elements than this is data, which compiled code works on.
 MOST_FOLDED = 1024
 
+DTYPES: dict[int, DType]
 DTYPES = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in dtypes.all}
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 

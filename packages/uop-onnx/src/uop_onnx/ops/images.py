@@ -97,7 +97,7 @@ def _extents(
     return [(n * float(s), int(s * s.dtype.type(n))) for n, s in zip(old, scales, strict=True)]
 
 
-def _sources(mode: str, n: int, extent: float, count: int, start: float, end: float) -> Array:
+def _sources(mode: str, n: int, extent: float, count: int, start: float, end: float) -> Any:
     """Where each of `count` results lies among the `n` elements of an axis."""
     k = np.arange(count, dtype=float)
     if mode in ("align_corners", "tf_crop_and_resize"):

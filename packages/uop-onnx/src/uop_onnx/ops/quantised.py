@@ -217,6 +217,6 @@ def quantised_conv(*inputs: Value, layouts: list[Layout], **window: Any) -> Tens
     x, w, b = _operands(inputs, layouts)
     if not (x.factors_out() and w.factors_out(0)):
         return windows.conv(x.real(), w.real(), b, **window)
-    y = conv_integer(x.q, w.q, x.zero, w.zero, **window).float()
-    y = y * _spread(x.scale.float().reshape(()) * w.scale.float(), y, 1)
+    sums = conv_integer(x.q, w.q, x.zero, w.zero, **window).float()
+    y: Tensor = sums * _spread(x.scale.float().reshape(()) * w.scale.float(), sums, 1)
     return y if b is None else y + on_axis(b, 1, y.ndim)

@@ -78,8 +78,9 @@ def arange(start: Array, limit: Array, delta: Array, *, stash_type: DType = dtyp
     steps = -((first - last) // step) if dtype.is_int else (last - first) / step
     count = max(math.ceil(steps), 0)
     if count <= MOST_FOLDED:
-        return (np.arange(count).astype(working.numpy) * step + first).astype(dtype.numpy)
-    return (Tensor.arange(count).cast(working) * step + first).cast(dtype)
+        return np.asarray(np.arange(count).astype(working.numpy) * step + first, dtype.numpy)
+    numbers: Tensor = Tensor.arange(count).cast(working) * step + first
+    return numbers.cast(dtype)
 
 
 @op("EyeLike")

@@ -57,7 +57,8 @@ def dft(
         frequencies = Tensor.arange(n // 2 + 1)
         parts = _resized(parts, n // 2 + 1) * (frequencies * 2 % n).eq(0).where(1, 2)
     real, *imaginary = _resized(parts, n).unbind(-2)
-    y = Tensor.stack(_transform((real, (imaginary or [None])[0]), 1 if inverse else -1), -2)
+    pair = real, imaginary[0] if imaginary else None
+    y = Tensor.stack(_transform(pair, 1 if inverse else -1), -2)
     y = y[..., :1, :] if to_real else y[..., : n // 2 + 1] if onesided else y
     return (y / n if inverse else y).movedim(-1, k)
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import uop_ir
 from uop_ir import UopError
@@ -41,7 +42,7 @@ def run(model: Model, inputs: Arrays, args: argparse.Namespace) -> int:
     sizes = {name: _declared(name, values, model) for name, values in args.vary}
     if len(inputs) > len(model.inputs):
         raise UopError("export takes no value for an input that the model stores one for")
-    numerics = args.numerics or ("exact" if _rounds(graph_of(model)) else None)
+    numerics: Any = args.numerics or ("exact" if _rounds(graph_of(model)) else None)
     with uop_ir.options(numerics=numerics):
         expected = outputs_of(model, inputs)
     Tensor.manual_seed(args.seed)  # so that C draws the same numbers
