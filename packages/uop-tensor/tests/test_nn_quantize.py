@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from uop_tensor import Tensor, dtypes, jit, nn
+from uop_tensor import Tensor, dtypes, jit, nn, plan
 
 BITS = [8, 4]
 
@@ -135,10 +135,22 @@ def test_adapters_train_through_frozen_layers(bits):
     assert losses[-1] < losses[0] / 20 and np.array_equal(frozen.weight.numpy(), weight)
 
 
+@pytest.mark.parametrize("bits, width, rows", [(8, 512, 1), (4, 512, 1), (4, 500, 9), (8, 512, 40)])
+def test_no_step_stores_a_whole_matrix_of_floats(bits, width, rows):
+    embed, body, head = nn.Embedding(600, width), nn.Linear(width, width), nn.Linear(width, 600)
+    head.weight = nn.Tied(embed.weight)
+    nn.quantize([embed, body, head], bits)
+    shift, ids = Tensor.zeros(width, requires_grad=True), Tensor.arange(rows).realize()
+    loss = head(body(body(embed(ids) + shift).tanh())).cross_entropy(ids)
+    loss.backward()
+    floats = [x.size for x in plan(loss, shift.grad).buffers if x.dtype is dtypes.f32]
+    assert max(floats) < width * width / 4
+
+
 def test_bad_requests_are_refused_and_change_nothing():
     model = Model()
-    for arguments, words in [((3,), "8 or 4"), ((8, 7), "even"), ((4, 0), "even")]:
-        with pytest.raises(ValueError, match=words):
+    for arguments in [(3,), ([8],), (8.0,), (8, 7), (4, 0), (4, None)]:
+        with pytest.raises(ValueError, match="8 or 4" if len(arguments) == 1 else "even"):
             nn.quantize(model, *arguments)
     with pytest.raises(ValueError, match="no Linear or Embedding"):
         nn.quantize(model.norm)
@@ -151,6 +163,8 @@ def test_bad_requests_are_refused_and_change_nothing():
         with pytest.raises(ValueError, match=r"body\.2\.weight has a value that is NaN"):
             nn.quantize(model)
     assert model.embed.weight.requires_grad
+    with pytest.raises(TypeError, match="would change nothing"):
+        nn.quantize(model.embed).weight.assign(Tensor.zeros(50, 64))
 
 
 def peak_of(work):

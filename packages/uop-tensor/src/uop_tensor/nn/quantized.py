@@ -66,7 +66,7 @@ class Quantized:
 
 
 def check_format(bits: int, block: int) -> None:
-    if bits not in _DIVISORS:
+    if not hasattr(bits, "__index__") or operator.index(bits) not in _DIVISORS:
         raise ValueError(f"quantize: bits must be 8 or 4; got {bits!r}")
     if not hasattr(block, "__index__") or operator.index(block) < 2 or block % 2:
         raise ValueError(f"quantize: block must be an even number, 2 or more; got {block!r}")
