@@ -48,7 +48,7 @@ def downloads(tmp_path_factory):
     folder, pip = tmp_path_factory.mktemp("downloads"), [sys.executable, "-m", "pip", "-q"]
     for name, wanted in PIPS.items():
         run(*pip, "install", "--target", folder / name, wanted)
-    run(*pip, "download", "-d", folder, *needs_of_others(), *PROJECT["tool"]["uop"]["extras"]["cc"])
+    run(*pip, "download", "-d", folder, *needs_of_others(), "onnx")
     for wheel in list(folder.glob("*.whl")):
         os.renames(
             wheel, folder / "simple" / wheel.name.split("-")[0].replace("_", "-") / wheel.name
@@ -114,16 +114,16 @@ class User:
     def install(self, name, *words):
         self.installer(name, "install", "--no-build-isolation", "--no-compile", *words)
 
-    def files(self):
+    def files(self, *names):
         code = (
             "import importlib.util as u, sys; [print(u.find_spec(x).origin) for x in sys.argv[1:]]"
         )
-        found = self.run(self.python, "-c", code, *(x.replace("-", "_") for x in PACKAGES))
+        found = self.run(self.python, "-c", code, *(x.replace("-", "_") for x in names))
         return [Path(line) for line in found.stdout.splitlines()]
 
     def words(self):
         """The last word of each package that Python would import."""
-        return {file.read_text().split()[-1] for file in self.files()}
+        return {file.read_text().split()[-1] for file in self.files(*PACKAGES)}
 
 
 @pytest.fixture
@@ -144,10 +144,10 @@ def test_installing_a_folder_again_brings_its_changes_and_it_can_be_made_editabl
     versions = user.run(user.python.with_name("uop"), "--version").stdout
     assert re.findall(r"(\S+) 0\.2\.0\+g", versions) == PACKAGES
 
-    user.install(installer, "-e", ".")
+    user.install(installer, "-e", ".[onnx]")
     user.edit("live", commit=False)
     assert user.words() == {"live"}
-    assert all(file.is_relative_to(user.clone) for file in user.files())
+    assert all(file.is_relative_to(user.clone) for file in user.files(*PACKAGES, "uop-onnx"))
 
 
 @pytest.mark.parametrize("installer", INSTALLERS)
@@ -184,3 +184,15 @@ def test_uv_installs_the_command_as_a_tool_and_upgrades_it(user):
         user.python = user.folder / ".local/share/uv/tools/uop/bin/python"
         assert user.words() == {word}
     assert "train" in user.run(user.folder / ".local/bin/uop", "--help").stdout
+
+
+def test_the_readmes_commands_train_a_classifier_in_little_memory(user):
+    """This one builds in isolation, as a user's pip does."""
+    user.environment("env", bare=True)
+    user.installer("old pip", "install", ".")
+    # A child's peak counts what it had when it was forked, so a small process starts it.
+    code = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True)\n"
+    code += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    said = user.run(user.python, "-c", code, user.python.with_name("uop"), "train").stdout
+    assert float(re.findall(r"accuracy\D*([\d.]+)%", said)[-1]) > 90
+    assert int(said.split()[-1]) / (2**20 if sys.platform == "darwin" else 2**10) < 90
