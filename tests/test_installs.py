@@ -186,7 +186,7 @@ def test_uv_installs_the_command_as_a_tool_and_upgrades_it(user):
     assert "train" in user.run(user.folder / ".local/bin/uop", "--help").stdout
 
 
-def test_the_readmes_commands_train_a_classifier_in_little_memory(user):
+def test_the_readmes_commands_train_a_classifier_in_90_mib_of_disk_and_of_memory(user):
     """This one builds in isolation, as a user's pip does."""
     user.environment("env", bare=True)
     user.installer("old pip", "install", ".")
@@ -196,3 +196,5 @@ def test_the_readmes_commands_train_a_classifier_in_little_memory(user):
     said = user.run(user.python, "-c", code, user.python.with_name("uop"), "train").stdout
     assert float(re.findall(r"accuracy\D*([\d.]+)%", said)[-1]) > 90
     assert int(said.split()[-1]) / (2**20 if sys.platform == "darwin" else 2**10) < 90
+    files = [*(user.folder / "env").rglob("*"), *(user.folder / ".cache/uop").rglob("*")]
+    assert sum(file.lstat().st_size for file in files) / 2**20 < 90
