@@ -28,6 +28,8 @@ jobs:
           - { python: "3.11", env: "lint,types,dist" }
     steps:
       - uses: actions/checkout@v6
+        with:
+          fetch-depth: 0 # some tests read an earlier release from the history
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}
