@@ -9,10 +9,11 @@ import random
 
 import numpy as np
 import pytest
-from plan_counts import operations_at
+from plan_counts import data, operations_at
 
 import uop_ir
 from uop_ir import Graph, Op, UOp, Window, band_of, dtypes
+from uop_tensor import Tensor
 
 ROUNDS = int(os.environ.get("UOP_FUZZ", "1"))
 
@@ -170,3 +171,18 @@ def test_work_follows_the_run_time_lengths(name):
 
     for axis in (a for a in most if a.islower() and most[a] >= 40):
         assert operations(axis, 4) < 1.5 * operations(axis, 1), axis
+
+
+@pytest.mark.parametrize("rows", [2, 512])
+def test_a_product_is_rounded_even_if_its_sum_reuses_the_memory_of_the_other_operand(rows):
+    """In a tile of rows, `u` takes the place of `t`, and so looks like a fold's `t += x * s`."""
+
+    def formula(x, sqrt, greatest):
+        t = sqrt(x * x + 1)
+        u = t + x * greatest(t)
+        return u * greatest(u) + greatest(u * -1)
+
+    x = data(rows, 300)
+    found = formula(x, Tensor.sqrt, lambda a: a.amax(1, keepdim=True))
+    wanted = formula(x.numpy(), np.sqrt, lambda a: a.max(1, keepdims=True))
+    np.testing.assert_array_equal(found.numpy(), wanted)

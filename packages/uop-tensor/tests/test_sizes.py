@@ -190,6 +190,7 @@ MODELS = {
     "product": (lambda a, b: a @ b, lambda n: [(n + 1, 40 * n), (40 * n, n)]),
     "attention": (attention, lambda n: [(2, n, 24), (24, 24)]),
     "reshape with gaps": (lambda x: x.mT.flatten(1).softmax(1), lambda n: [(3, n, 24)]),
+    "slice of a product": (lambda x, w: (x * w)[:, 1:].sum(2), lambda n: [(4, n, 3, 8), (3, 8)]),
     "LSTM": (recurrent, lambda n: [(n, 3, 12)]),
     "experts": (routed, lambda n: [(n, 24), (2, 24), (24, 10)]),
     "convolutions": (

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from uop_ir import StageError, stage, stage_name
+from uop_ir import Op, StageError, UOp, stage, stage_name
 from uop_kernelize.cpu.choose import scheduler as ours
 from uop_kernelize.cpu.choose.elementwise import best_lane
 from uop_kernelize.cpu.emit.loops import emit_loops, emit_squares
@@ -18,6 +19,7 @@ from uop_kernelize.cpu.schedules import Loops, Partials, Passes, Schedule, Squar
 from uop_kernelize.cpu.work import Problem
 from uop_kernelize.cpu.writer import Body, Writer
 from uop_kernelize.nests.nest import ZERO, Nest
+from uop_kernelize.nests.order import rounded
 from uop_kernelize.nests.reshaping import axis_limits, coalesce, partition, refine
 
 # A nest is cut where its masks change, into at most so many parts, and so many nodes in all. The
@@ -80,7 +82,16 @@ class Scheduling:
 def emit(work: Problem, schedule: Schedule, writer: Writer) -> Body:
     for axis, count in axis_limits(work.nest).items():
         writer.limit(axis, count)
+    if work.context.numerics == "fast" and work.nest.updates_in_place:
+        effects = tuple(map(_unfused, work.nest.effects))
+        work = writer.problem(replace(work.nest, effects=effects))
     return _EMITTERS[type(schedule)](work, schedule, writer)
+
+
+def _unfused(effect: UOp) -> UOp:
+    """An update must round as it would if its result had memory of its own."""
+    is_sum = effect.op is Op.STORE and effect.src[1].op is Op.ADD and effect.src[1].dtype.is_float
+    return effect.src[0].store(rounded(effect.src[1])) if is_sum else effect
 
 
 def write_chore(nest: Nest, writer: Writer) -> Body:

@@ -53,6 +53,8 @@ def choose_orders(graph: Graph, context: Context) -> Graph:
     for node in nodes:
         new[node] = node.with_src(tuple([new[x] for x in node.src]))
         if node.op is Op.REDUCE and (order := _order(node, lies, context)):
+            if order.way in (Way.RUNS, Way.LANES):
+                order = order._replace(fused=_is_own_product(node.src[0], users))
             new[node] = new[node].with_arg(Folding(*node.arg)._replace(order=order))
     return graph.with_roots([new[root] for root in graph.roots])
 
@@ -78,6 +80,13 @@ def _order(reduction: UOp, lies: Lies, context: Context) -> Order | None:
     joined = max(min(short + 1, len(trailing), dense), 1)
     vectors = SHARING_VECTORS if _shares_an_operand(x, pop, lies) else VECTORS
     return Order(Way.LANES, tuple(axes), joined, vectors, max(context.target.vector_bytes // 4, 1))
+
+
+def _is_own_product(x: UOp, users: Counter[UOp]) -> bool:
+    """Whether the terms are products that are sure to be made in the fold, and with no mask."""
+    while x.op is Op.PERMUTE and users[x] == 1:
+        x = x.src[0]
+    return x.op is Op.MUL and users[x] == 1
 
 
 # ---- How values lie

@@ -26,7 +26,7 @@ from uop_kernelize.nests.nest import (
     tidy_node,
     unflatten,
 )
-from uop_kernelize.nests.order import Folding, Lengths, Order, Span, Way
+from uop_kernelize.nests.order import Folding, Lengths, Order, Span, Way, rounded
 
 Index = tuple[UOp, ...]
 Rule = Generator[tuple[UOp, Index], UOp, UOp]
@@ -212,8 +212,14 @@ def _reduce(indexer: Indexer, node: UOp, index: Index) -> Rule:
             indexer.spans.append(Span(axis, ZERO, indexer.length(length, axis), whole))
     if order and order.unmasked:
         order = order._replace(unmasked=indexer.length(order.unmasked, axes[0]))
+    if order and not order.fused and any(u.op is Op.MUL for u in toposort([term], _choices)):
+        term = rounded(term)
     in_order = tuple(axes[k] for k in order.axes) if order and order.axes else axes
     return indexer.fold(op, in_order, term, order)
+
+
+def _choices(node: UOp) -> tuple[UOp, ...]:
+    return node.src[1:] if node.op is Op.WHERE else ()
 
 
 def _fold(indexer: Indexer, node: UOp, index: Index) -> Rule:

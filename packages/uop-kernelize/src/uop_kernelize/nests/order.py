@@ -32,6 +32,7 @@ class Order(NamedTuple):
     """A way to go through the fold's `axes`, of which the last `joined` count as one.
 
     With LANES, term k along the last axis goes to partial result `k % (vectors * lanes)`.
+    With `fused`, a term that is a product need not be rounded before it is added.
     A fold of one axis that stops at a mask is still cut into pieces as if it had `unmasked` terms.
     """
 
@@ -40,6 +41,7 @@ class Order(NamedTuple):
     joined: int = 1
     vectors: int = 1
     lanes: int = 1
+    fused: bool = True
     unmasked: UOp | None = None
 
 
@@ -67,6 +69,15 @@ class Span(NamedTuple):
     start: UOp
     stop: UOp
     run: UOp
+
+
+def rounded(value: UOp) -> UOp:
+    """A float that is rounded by itself, wherever it stands.
+
+    A renderer may fuse `x = x + a * b`. Whether a statement has that form can depend on masks and
+    on the reuse of memory, and so on sizes. Multiplying by 1 hides the form, and costs nothing.
+    """
+    return value * 1
 
 
 def is_short(size: int) -> bool:
