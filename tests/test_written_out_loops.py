@@ -8,7 +8,7 @@ import pytest
 from plan_counts import code_size, data, operations
 
 import uop_ir
-from uop_tensor import Tensor, grad, nn, plan
+from uop_tensor import Tensor, grad, nn, plan, scan
 from uop_tensor.engine.realize import commit
 
 
@@ -207,3 +207,20 @@ def test_the_steps_of_an_unrolled_recurrence_share_their_code():
         return code_size(plan(*[p.grad for p in params]))
 
     assert size(100) <= 3 * size(10)
+
+
+def test_a_scan_patches_its_carry_in_place():
+    def decode(n):
+        def step(cache, t):
+            before = cache[t]
+            cache = cache.update_slice((before + cache[(t + 1) % n])[None].sin(), (t + 1) % n)
+            return cache, before - cache[t * 3 % n]
+
+        return scan(step, data(n, 16), Tensor.arange(n))
+
+    assert operations(plan(*decode(200))) <= 15 * operations(plan(*decode(20)))
+    found = decode(9)
+    expected = uop_ir.evaluate([x.uop for x in found], uop_ir.Context("fast"))
+    commit([], list(found))
+    for compiled, right in zip(found, expected, strict=True):
+        np.testing.assert_allclose(compiled.numpy(), right, atol=1e-5)

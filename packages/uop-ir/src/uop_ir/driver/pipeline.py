@@ -239,7 +239,8 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
     if Op.REPEAT in present:
         from uop_ir.lower.repeats import lower_repeats
 
-        graph = lower_repeats(graph, context.target, lambda body: _plan_body(body, context))
+        ours = not any(is_foreign(kind, settings()) for kind in ("simplifier", "kernelizer"))
+        graph = lower_repeats(graph, context.target, lambda body: _plan_body(body, context), ours)
         present = _ops_in(graph.roots)
     unknown = present - ops
     if unknown & LOWERABLE_OPS:

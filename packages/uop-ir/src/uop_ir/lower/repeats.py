@@ -5,8 +5,9 @@
         the statements of its second kernel ...
 
 Each buffer of that plan becomes a row of some memory outside: of a sequence, of a history, or of
-the two rows between which a carry alternates. So a step copies nothing. A THREAD loop of the body
-is now inside another loop, and becomes a PARALLEL one if the target has those.
+the two rows between which a carry alternates. A carry of which a step only patches a part, such as
+a KV cache, has one row. So a step copies nothing. A THREAD loop of the body is now inside another
+loop, and becomes a PARALLEL one if the target has those.
 """
 
 from __future__ import annotations
@@ -28,14 +29,19 @@ from uop_ir.walk import substitute, toposort, transform
 _ZERO = UOp.const(0, dtypes.i64)
 
 
-def lower_repeats(graph: Graph, target: Target, plan: Callable[[Graph], Plan]) -> Graph:
-    """`graph`, in whose loops nothing can fault, without them. `plan` is given each body."""
+def lower_repeats(
+    graph: Graph, target: Target, plan: Callable[[Graph], Plan], in_place: bool
+) -> Graph:
+    """`graph`, in whose loops nothing can fault, without them. `plan` is given each body.
+
+    Only with `in_place` may a body write a buffer that it reads.
+    """
     taken = [u.arg for u in toposort(graph.roots) if u.op is Op.ALLOC]
     numbers = itertools.count(max(taken, default=-1) + 1)
 
     def lower(loop: Loop, questions: list[Question]) -> list[UOp]:
         loop.prune([value for _, value in questions])
-        return _Writer(loop, target, numbers).write(questions, plan)
+        return _Writer(loop, target, numbers, in_place).write(questions, plan)
 
     return graph.with_roots(rewrite_loops(graph.roots, lower))
 
@@ -57,8 +63,8 @@ class _Place(NamedTuple):
 class _Writer:
     """Writes the kernel for one loop."""
 
-    def __init__(self, loop: Loop, target: Target, numbers: Iterator[int]) -> None:
-        self.loop, self.target, self.numbers = loop, target, numbers
+    def __init__(self, loop: Loop, target: Target, numbers: Iterator[int], in_place: bool) -> None:
+        self.loop, self.target, self.numbers, self.in_place = loop, target, numbers, in_place
         self.params: dict[UOp, UOp] = {}  # for each operand
         self.scratch = itertools.count()
         self.count = UOp.const(loop.steps, dtypes.i64)
@@ -76,11 +82,16 @@ class _Writer:
         outputs: list[tuple[UOp, _Place]] = []
         answers: dict[Question, _Place] = {}
         before: list[UOp] = []
+        over: dict[int, int] = {}  # an output that is written over an input
         for v, start in loop.starts.items():
             following = loop.nexts[v]
             keeps_all = v in watched or following in watched
-            rows = self.new(v.dtype, v.size * (loop.steps + 1 if keeps_all else 2))
-            first, now, then, last = (rows.row(k, v.size) for k in self._rows_of_carry(keeps_all))
+            if self.in_place and not keeps_all and _patches(following, v):
+                over[len(outputs)] = len(inputs)
+                first = now = then = last = rows = self.new(v.dtype, v.size)
+            else:
+                rows = self.new(v.dtype, v.size * (loop.steps + 1 if keeps_all else 2))
+                first, now, then, last = (rows.row(k, v.size) for k in self._turns(keeps_all))
             before += _copy(self.read(start), first, v.size)
             inputs[v], answers[Op.LAST, v] = now, last
             outputs.append((following, then))
@@ -93,8 +104,9 @@ class _Writer:
                 rows = answers[Op.HISTORY, value] = self.new(value.dtype, value.size * loop.steps)
                 outputs.append((value, rows.row(self.row, value.size)))
 
-        body = plan(Graph.of(list(inputs), [value for value, _ in outputs]))
-        step = self._statements(body, [*inputs.values(), *(place for _, place in outputs)])
+        body = plan(Graph.of(list(inputs), [value for value, _ in outputs], over))
+        fresh = [place for k, (_, place) in enumerate(outputs) if k not in over]
+        step = self._statements(body, [*inputs.values(), *fresh])
         ops = dict.fromkeys(op for k in body.kernels for op in k.note.ops.split(", ") if op)
         flops = loop.steps * sum(k.note.flops for k in body.kernels)
         statements = (*before, *([self.step.end(*step)] if step else []))
@@ -127,7 +139,7 @@ class _Writer:
         param = UOp.buffer(len(self.params), operand.dtype, operand.size)
         return self.params.setdefault(operand, param)
 
-    def _rows_of_carry(self, keeps_all: bool) -> tuple[UOp, UOp, UOp, UOp]:
+    def _turns(self, keeps_all: bool) -> tuple[UOp, UOp, UOp, UOp]:
         """Where a carry is before the loop, before this step, after it, and after the loop."""
         if not keeps_all:
             return _ZERO, self.step % 2, (self.step + 1) % 2, self.count % 2
@@ -170,6 +182,15 @@ class _Writer:
         count = (self.loop.count or self.count).maximum(0).apply(Op.MIN, self.loop.steps)
         start = low if low == high else substitute([place.start], {self.count: count})[0]
         return whole.shrink([start], (math.prod(shape),)).reshape(shape)
+
+
+def _patches(following: UOp, carry: UOp) -> bool:
+    """Whether a carry's next value is the carry with some parts changed."""
+    ops = set()
+    while following.op in (Op.UPDATE, Op.SCATTER_ADD, Op.RESHAPE):
+        ops.add(following.op)
+        following = following.src[0]
+    return following is carry and bool(ops - {Op.RESHAPE})
 
 
 def _is_a_run_of_rows(window: UOp) -> bool:
