@@ -208,10 +208,9 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
         graph = lower_loops(graph)
     if Op.ARGSORT in present:
         graph = shorten_sorts(graph)
-    if context.opt and not is_foreign("kernelizer", settings()) and _only_computes(graph):
-        joined = join_slices(join_updates(graph.roots))
-        graph = graph.with_roots(roll_loops(joined, context.numerics == "fast"))
-        present = _ops_in(graph.roots)
+    if context.opt and not is_foreign("kernelizer", settings()):
+        written, graph = graph, _roll_up(graph, present, context)
+        present = present if graph.roots == written.roots else _ops_in(graph.roots)
     if is_swapped("expander"):
         graph = _expand_math(graph, context)
     if Op.REPEAT in present:
@@ -253,10 +252,14 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
     return graph
 
 
-def _only_computes(graph: Graph) -> bool:
-    """Whether a graph reads nothing that it has written, so that its values may be regrouped."""
+def _roll_up(graph: Graph, present: set[Op], context: Context) -> Graph:
+    """`graph` without what a Python loop has written out, unless it reads what it has stored."""
     reads = (u for u in toposort(graph.roots) if u.op in (Op.LOAD, Op.KERNEL))
-    return all(u.op is Op.LOAD and version_of(u.src[0]).op is Op.BUFFER for u in reads)
+    if not all(u.op is Op.LOAD and version_of(u.src[0]).op is Op.BUFFER for u in reads):
+        return graph
+    roots = join_updates(graph.roots) if Op.UPDATE in present else graph.roots
+    roots = join_slices(roots) if present & {Op.PAD, Op.UPDATE} else roots
+    return graph.with_roots(roll_loops(roots, reorder=context.numerics == "fast"))
 
 
 def _expanded(body: list[UOp], context: Context) -> list[UOp]:

@@ -26,6 +26,8 @@ MOST_STACKED = 4
 # So few elements are a number, an index or a random key, and cost nothing to stack.
 TINY = 16
 
+_TAKE_ROWS = (Op.INDEX, Op.SHRINK)
+
 
 class IrregularError(Exception):
     """The steps are not all alike. Those in `steps` may be, if there are any."""
@@ -140,11 +142,12 @@ def _link(a: UOp, b: UOp) -> Hashable:
     """How a node follows from that of the step before. For rows, it is their value and stride."""
     if a is b:
         return "same"
-    if (a.op, a.arg, a.dtype, a.shape, len(a.src)) != (b.op, b.arg, b.dtype, b.shape, len(b.src)):
+    op = a.op
+    if op is not b.op or a.shape != b.shape or a.dtype is not b.dtype or a.arg != b.arg:
         return None
-    if a.op is Op.LOAD or [x.shape for x in a.src] != [x.shape for x in b.src]:
+    if op is Op.LOAD or [x.shape for x in a.src] != [x.shape for x in b.src]:
         return None
-    if _is_row(a) and _is_row(b) and a.src[0] is b.src[0]:
+    if op in _TAKE_ROWS and _is_row(a) and _is_row(b) and a.src[0] is b.src[0]:
         stride = b.src[1].arg - a.src[1].arg
         if abs(stride) == (1 if a.op is Op.INDEX else a.shape[0]):
             return a.src[0], stride
@@ -152,8 +155,8 @@ def _link(a: UOp, b: UOp) -> Hashable:
 
 
 def _is_row(x: UOp) -> bool:
-    """Whether `x` takes whole rows of its operand, at a fixed place inside it."""
-    if x.op not in (Op.INDEX, Op.SHRINK) or len(x.src) < 2:
+    """Whether an INDEX or a SHRINK takes whole rows of its operand, at a fixed place inside it."""
+    if len(x.src) < 2:
         return False
     whole, start, *others = x.src
     shape = (1, *x.shape) if x.op is Op.INDEX else x.shape

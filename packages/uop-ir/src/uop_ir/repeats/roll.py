@@ -38,32 +38,30 @@ _SUMS = (Op.REDUCE, Op.REDUCE_PREFIX)
 
 def roll_loops(roots: Sequence[UOp], reorder: bool) -> list[UOp]:
     """`roots`, which read no memory that they write, with loops. Sums may change with `reorder`."""
-    roots = _sum_each_product(roots) if reorder else list(roots)
-    search = _Search(reorder, MOST_VISITS * len(toposort(roots)))
-    while search.budget > 0 and (rolled := search.roll_earliest(roots)):
-        roots = rolled
+    roots, nodes = list(roots), toposort(roots)
+    if reorder and any(u.op in _SUMS and _sum_each_product(u) for u in nodes):
+        nodes = toposort(roots := transform(roots, _sum_each_product))
+    search = _Search(reorder, MOST_VISITS * len(nodes))
+    while search.budget > 0 and (rolled := search.roll_earliest(roots, nodes)):
+        nodes = toposort(roots := rolled)
     return roots
 
 
-def _sum_each_product(roots: Sequence[UOp]) -> list[UOp]:
+def _sum_each_product(node: UOp) -> UOp | None:
     """`sum(a * b + c * d + ...)` as `sum(a * b) + sum(c * d) + ...`, if there are many.
 
     All the steps share one `expand(w)`, so the gradient of w arrives in the first form.
     """
-
-    def split(node: UOp) -> UOp | None:
-        if node.op not in _SUMS or node.arg.op is not Op.ADD:
-            return None
-        x, *lengths = node.src
-        terms = [x.src[0] if x.op is Op.PERMUTE else x]
-        while terms[-1].op is Op.ADD:
-            terms[-1:] = reversed(terms[-1].src)
-        if len(terms) < FEWEST_STEPS or not all(map(_is_product, terms)):
-            return None
-        terms = [term.permute(x.arg) if x.op is Op.PERMUTE else term for term in reversed(terms)]
-        return functools.reduce(UOp.__add__, (node.with_src((term, *lengths)) for term in terms))
-
-    return transform(roots, split)
+    if node.op not in _SUMS or node.arg.op is not Op.ADD:
+        return None
+    x, *lengths = node.src
+    terms = [x.src[0] if x.op is Op.PERMUTE else x]
+    while terms[-1].op is Op.ADD:
+        terms[-1:] = reversed(terms[-1].src)
+    if len(terms) < FEWEST_STEPS or not all(map(_is_product, terms)):
+        return None
+    terms = [term.permute(x.arg) if x.op is Op.PERMUTE else term for term in reversed(terms)]
+    return functools.reduce(UOp.__add__, (node.with_src((term, *lengths)) for term in terms))
 
 
 def _is_product(x: UOp) -> bool:
@@ -79,8 +77,7 @@ class _Search:
         self.reorder, self.budget = reorder, budget
         self.refused: set[Column] = set()
 
-    def roll_earliest(self, roots: list[UOp]) -> list[UOp] | None:
-        nodes = toposort(roots)
+    def roll_earliest(self, roots: list[UOp], nodes: list[UOp]) -> list[UOp] | None:
         self.budget -= len(nodes)
         position, wide = {node: k for k, node in enumerate(nodes)}, wide_among(nodes)
         # A running sum of wide terms is carried like any other.
@@ -114,6 +111,8 @@ class _Search:
         self, roots: list[UOp], body: Body, position: dict[UOp, int], joined: UOp | None, first: int
     ) -> list[UOp] | None:
         """`roots` with the loop, if that pays. Its steps may be parts of `joined`, from `first`."""
+        if _copies_too_much(body):
+            return None
         loop, computed = body.loop, body.computed
         earliest = min(map(position.__getitem__, computed), default=len(position))
         sources = toposort(
@@ -161,21 +160,24 @@ def _is_elementwise_map(body: Body) -> bool:
     return not body.loop.nexts and all(u.op in ELEMENTWISE_OPS for u in body.computed)
 
 
+def _copies_too_much(body: Body) -> bool:
+    # Stacking the weights of a deep model would copy more than the loop saves.
+    shared = sum(v.size for v in body.loop.constants)
+    if sum(x.size for x in body.copies if x.size > TINY) > shared:
+        return True
+    # Written out, such a chain changes the caller's value in place. A loop would work on a copy.
+    return any(x.op in (Op.UPDATE, Op.SCATTER_ADD) for x in body.loop.nexts.values())
+
+
 def _pays(body: Body, has_sums: bool) -> bool:
     loop, ops = body.loop, {u.op for u in body.computed}
-    carried, shared = (sum(v.size for v in table) for table in (loop.starts, loop.constants))
-    # Stacking the weights of a deep model would copy more than the loop saves.
-    if sum(x.size for x in body.copies if x.size > TINY) > shared:
-        return False
-    # Written out, such a chain changes its value in place. A loop would copy it in every step.
-    if any(x.op in (Op.UPDATE, Op.SCATTER_ADD) for x in loop.nexts.values()):
-        return False
     if has_sums:
         return True
     if _is_elementwise_map(body):
         return not body.copies
     if not ops <= _FUSING:
         return True
+    carried = sum(v.size for v in loop.starts)
     is_cheap = carried <= max(SMALL_CARRY, sum(v.size for v in loop.sequences))
     return is_cheap and loop.steps >= FEWEST_ELEMENTWISE_STEPS
 
