@@ -8,6 +8,7 @@ import pytest
 from plan_counts import code_size, data, operations
 
 import uop_ir
+from uop_ir import Op
 from uop_tensor import Tensor, grad, nn, plan, scan
 from uop_tensor.engine.realize import commit
 
@@ -224,3 +225,14 @@ def test_a_scan_patches_its_carry_in_place():
     commit([], list(found))
     for compiled, right in zip(found, expected, strict=True):
         np.testing.assert_allclose(compiled.numpy(), right, atol=1e-5)
+
+
+def test_no_step_packs_the_weights_again():
+    layer = nn.LSTM(8, 128)
+    y = layer(data(5, 32, 8))[0]
+    (loop,) = (kernel for kernel in plan(y).kernels if kernel.name.startswith("repeat"))
+    stores = [u for u in uop_ir.toposort(loop.body[-1:]) if u.op is Op.STORE]
+    copied = [u.src[1].src[0].src[0] for u in stores if u.src[1].op is Op.LOAD]
+    assert all(x.size != layer.weight_hh_l0.size for x in copied)
+    (right,) = uop_ir.evaluate([y.uop], uop_ir.Context("fast"))
+    np.testing.assert_allclose(y.numpy(), right, atol=1e-5)

@@ -80,7 +80,7 @@ def test_a_padded_loop_gives_the_results_of_the_true_size(program):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("numerics", ["exact"])
+@pytest.mark.parametrize("numerics", ["exact", "fast"])
 @pytest.mark.parametrize("program", [backwards, written_out])
 def test_bits_do_not_depend_on_the_lengths_seen_before(program, numerics, forget):
     def bits(*sizes):

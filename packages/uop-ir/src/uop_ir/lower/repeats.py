@@ -19,12 +19,13 @@ from typing import NamedTuple
 
 from uop_ir.dtype import DType, dtypes
 from uop_ir.graph import Graph
+from uop_ir.lower.invariants import hoist_fills
 from uop_ir.node import UOp
-from uop_ir.ops import AxisKind, Op
+from uop_ir.ops import ELEMENTWISE_OPS, AxisKind, Op
 from uop_ir.plan import Kernel, Note, Plan
 from uop_ir.repeats.loop import Loop, Question, rewrite_loops
 from uop_ir.stages import Target
-from uop_ir.walk import substitute, toposort, transform
+from uop_ir.walk import rebuilt, substitute, toposort, transform
 
 _ZERO = UOp.const(0, dtypes.i64)
 
@@ -104,12 +105,13 @@ class _Writer:
                 rows = answers[Op.HISTORY, value] = self.new(value.dtype, value.size * loop.steps)
                 outputs.append((value, rows.row(self.row, value.size)))
 
-        body = plan(Graph.of(list(inputs), [value for value, _ in outputs], over))
+        body = plan(Graph.of(list(inputs), _computed_once([x for x, _ in outputs]), over))
         fresh = [place for k, (_, place) in enumerate(outputs) if k not in over]
         step = self._statements(body, [*inputs.values(), *fresh])
+        fills, step = hoist_fills(step, self.step, lambda *size: self.new(*size).buffer)
         ops = dict.fromkeys(op for k in body.kernels for op in k.note.ops.split(", ") if op)
         flops = loop.steps * sum(k.note.flops for k in body.kernels)
-        statements = (*before, *([self.step.end(*step)] if step else []))
+        statements = (*before, *fills, *([self.step.end(*step)] if step else []))
         note = Note(", ".join(["repeat", *ops]), flops)
         kernel = Kernel(f"repeat_{loop.steps}", tuple(self.params.values()), statements, note=note)
         effect = UOp(Op.KERNEL, tuple(self.params), kernel)
@@ -182,6 +184,18 @@ class _Writer:
         count = (self.loop.count or self.count).maximum(0).apply(Op.MIN, self.loop.steps)
         start = low if low == high else substitute([place.start], {self.count: count})[0]
         return whole.shrink([start], (math.prod(shape),)).reshape(shape)
+
+
+def _computed_once(outputs: list[UOp]) -> list[UOp]:
+    """Where an output is arithmetic that others are made from, they read it from memory."""
+    whole = [x.src[0] if x.op is Op.PREFIX else x for x in outputs]
+    nodes = toposort(whole)
+    shared = {x for u in nodes for x in u.src if x.op in ELEMENTWISE_OPS}.intersection(whole)
+    new: dict[UOp, UOp] = {}
+    for node in nodes:
+        if node in shared:
+            new[node] = rebuilt(node, new).apply(Op.STAGE)
+    return [rebuilt(x, new) for x in outputs]
 
 
 def _patches(following: UOp, carry: UOp) -> bool:
