@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RUN_HERE = [
     "README.md",
     *(f"docs/{name}.md" for name in ("tensor", "from-pytorch", "nn", "numerics", "settings")),
+    "docs/loops.md",
     "docs/onnx.md",
     *(
         f"packages/uop-{name}/README.md"
