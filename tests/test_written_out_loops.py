@@ -147,7 +147,9 @@ def test_the_results_are_those_of_the_steps_as_written(program, numerics):
         np.testing.assert_allclose(compiled.numpy(), right, rtol=1e-4, atol=1e-5 * abs(right).max())
 
 
-@pytest.mark.parametrize("program", REGULAR)
+@pytest.mark.parametrize(
+    "program", [lstm, *(pytest.param(f, marks=pytest.mark.slow) for f in REGULAR[1:])]
+)
 def test_code_does_not_grow_with_the_steps(program):
     short, long = (plan(*results_of(program, steps)) for steps in (20, 50))
     assert code_size(long) <= 1.3 * code_size(short)

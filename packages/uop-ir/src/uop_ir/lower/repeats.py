@@ -165,7 +165,8 @@ class _Writer:
 
         def move(node: UOp) -> UOp | None:
             if node.op is Op.SHRINK and node.src[0].op is Op.BUFFER:
-                return places[node.src[0].arg].at(node.src[1])
+                place: _Place = places[node.src[0].arg]
+                return place.at(node.src[1])
             if node.op is Op.ALLOC:
                 return UOp.alloc(next(self.scratch), node.dtype, node.size)
             if node.op is Op.RANGE:
@@ -178,7 +179,7 @@ class _Writer:
     def _answer(self, question: Question, place: _Place, effect: UOp) -> UOp:
         op, value = question
         shape = value.shape if op is Op.LAST else (self.loop.steps, *value.shape)
-        whole = effect.src[place.buffer.arg].after(effect).load()
+        whole: UOp = effect.src[place.buffer.arg].after(effect).load()
         low, high = place.start.bounds
         # The kernel read the count from its own buffer, which means nothing out here.
         count = (self.loop.count or self.count).maximum(0).apply(Op.MIN, self.loop.steps)

@@ -39,7 +39,7 @@ def take_out_sums(loop: Loop, watched: Sequence[UOp]) -> dict[UOp, tuple[UOp, UO
             fixed = varying.isdisjoint(node.src[1:])
             return node.arg.op is Op.ADD and fixed and node.src[0] in views
         if node.op is Op.SCATTER_ADD:
-            return splat(node.src[0]) == 0
+            return bool(splat(node.src[0]) == 0)
         return node in wide or node in loop.sequences
 
     def added_to(carry: UOp) -> UOp | None:
