@@ -20,6 +20,9 @@ def test_all_that_is_lacking_is_listed_with_its_nodes():
         [cast] d = Cast<to = 13>(b)
         [padding] e = Pad<mode = "mirror">(x, pads)
         [odd] f = Relu<slope = 2.0>(x)
+        [deep] s = Conv<kernel_shape = [1, 1, 1, 1]>(x, x)
+        [pool] u = AveragePool<kernel_shape = [2], dilations = [2], ceil_mode = 1,
+                               count_include_pad = 1>(x)
         [seeded] r = RandomNormalLike<seed = 1.0>(x)
         y = If(c) <then_branch = t () => (float[2] p) { [inner] p = StringNormalizer(x) },
                    else_branch = e () => (float[2] q) { q = NoSuchOp(x) }>
@@ -27,6 +30,9 @@ def test_all_that_is_lacking_is_listed_with_its_nodes():
     with pytest.raises(NotImplementedError) as caught:
         load(text, pads=np.int64([0, 0]), big=np.uint32([1]))
     assert sorted(str(caught.value).splitlines()[1:]) == [
+        "  AveragePool with dilations, ceil_mode and count_include_pad, on which runtimes disagree"
+        ", in node 'pool'",
+        "  Conv along more than 3 axes, in node 'deep'",
         "  Pad with mode='mirror', in node 'padding'",
         "  an input or output of sequence_type, in 'xs'",
         "  the attribute seed of RandomNormalLike, in node 'seeded'",

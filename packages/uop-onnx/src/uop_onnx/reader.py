@@ -240,6 +240,8 @@ class Reader:
                 attributes[key] = value
             elif key not in defaults or value != defaults[key]:
                 self.lack(f"the attribute {key} of {operator.name}", where)
+        if combination := operator.lacks(attributes):
+            self.lack(f"{operator.name} {combination}", where)
         return attributes
 
     def attribute(self, proto: AttributeProto, opset: int, place: Place, where: str) -> Any:

@@ -39,6 +39,7 @@ class Operator:
     `fold` is the same in NumPy, for operands that are all known. An op that `reads` looks at its
     operands' numbers to find its result's shape. The inputs at `frozen` are never trained.
     One that `widens` gives its first operand's dtype, and is passed f32 in place of 16-bit floats.
+    `lacks` is given a node's attributes, and names a combination of them that we refuse.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Operator:
     widens: bool = False
     frozen: tuple[int, ...] = ()
     most_outputs: int | None = None
+    lacks: Callable[[dict[str, Any]], str | None] = lambda attributes: None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return find, (self.name, self.since)

@@ -107,7 +107,7 @@ def matmul_integer(
     return y
 
 
-@op("ConvInteger")
+@op("ConvInteger", lacks=windows.many_axes)
 def conv_integer(
     x: Tensor,
     w: Tensor,
@@ -141,7 +141,7 @@ def qlinear_matmul(
     return _rounded(matmul_integer(a, b, a_zero, b_zero).float() * scale, _by_row(y_zero))
 
 
-@op("QLinearConv", frozen=(1, 4, 6))
+@op("QLinearConv", frozen=(1, 4, 6), lacks=windows.many_axes)
 def qlinear_conv(
     x: Tensor,
     x_scale: Tensor,

@@ -80,7 +80,11 @@ def _kernel(w: Tensor, kernel_shape: Ints | None) -> Sequence[int]:
     return w.shape[2:]
 
 
-@op("Conv")
+def many_axes(given: dict[str, Any]) -> str | None:
+    return "along more than 3 axes" if len(given.get("kernel_shape", ())) > 3 else None
+
+
+@op("Conv", lacks=many_axes)
 def conv(
     x: Tensor,
     w: Tensor,
@@ -103,7 +107,7 @@ def conv(
     return y
 
 
-@op("ConvTranspose", widens=True)
+@op("ConvTranspose", widens=True, lacks=many_axes)
 def conv_transpose(
     x: Tensor,
     w: Tensor,
@@ -154,7 +158,15 @@ def _means(x: Tensor, window: Window) -> Tensor:
     return y
 
 
-@op("AveragePool", widens=True)
+def _disputed(given: dict[str, Any]) -> str | None:
+    """The standard's own case divides by the whole window, and ONNX Runtime by the part inside."""
+    is_dilated = any(d > 1 for d in given.get("dilations", ()))
+    if is_dilated and given.get("ceil_mode") and given.get("count_include_pad"):
+        return "with dilations, ceil_mode and count_include_pad, on which runtimes disagree"
+    return None
+
+
+@op("AveragePool", widens=True, lacks=_disputed)
 def average_pool(
     x: Tensor,
     *,
@@ -167,11 +179,6 @@ def average_pool(
     count_include_pad: int = 0,
 ) -> Tensor:
     window = window_on(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    if count_include_pad and max(window.overhang) > 0 and max(window.dilations) > 1:
-        # The standard's own case divides by the whole window, and ONNX Runtime by the part inside.
-        raise UnsupportedError(
-            "runtimes disagree on a dilated, partial window that counts its pads"
-        )
     y = _means(window.padded(x), window)
     if any(window.overhang) or (any(map(any, window.pads)) and not count_include_pad):
         counted = Tensor.ones(1, 1, *x.shape[2:], dtype=y.dtype)
