@@ -395,3 +395,17 @@ def test_the_example_in_the_docs_runs():
     (code,) = re.findall(r"```python\n(.*?)```", text, re.S)
     exec(code, {})
     assert steps_in("softmax.html")
+
+
+def test_lines_follow_a_value_through_the_passes_that_order_sums():
+    shapes = [(2, 8, 20, 20), (8, 8, 3, 3), (8, 1, 3, 3)]
+    x, dense, depthwise = (Tensor(np.ones(s, np.float32), requires_grad=True) for s in shapes)
+    with uop_ir.explain("page.html"):
+        y = x.conv2d(dense, padding=1).cumsum(0).conv2d(depthwise, groups=8)
+        y.scaled_dot_product_attention(y, y, is_causal=True).sum().backward()
+        Tensor.realize_all(x.grad, dense.grad, depthwise.grad)
+    (step,) = steps_in()
+    boxes = [box for kernel in step["kernels"] for box in kernel["boxes"]]
+    assert not [box for box in boxes if box["kind"] == "compute" and box["origin"] is None]
+    made = {(op, phase) for kernel in made_by(step) for op, phase, _ in kernel}
+    assert made >= {("conv2d", "forward"), ("conv2d", "backward")}

@@ -116,7 +116,8 @@ def _wasted_share(window: Window, counts: Sequence[int], starts: Sequence[int]) 
 
 def _factors(x: UOp, n: int) -> Factors | None:
     """The windows `x` as a product, if one factor has their places and the other their taps."""
-    windows, masks = x.shape[-2 * n :], []
+    windows = x.shape[-2 * n :]
+    masks: list[UOp] = []
     while True:
         if x.op is Op.DETACH or (x.op is Op.RESHAPE and x.src[0].shape[-2 * n :] == windows):
             x = x.src[0]

@@ -36,7 +36,7 @@ def take_lengths(graph: Graph) -> Graph:
         lengths = tuple(length if length.bounds[0] < size else None for length, size in pairs)
         if node.op is Op.PREFIX:
             return UOp(Op.DETACH, (x,), lengths)
-        return UOp(Op.REDUCE, (x,), Folding(*node.arg, lengths))
+        return UOp(Op.REDUCE, (x,), Folding(node.arg.op, node.arg.pop, lengths))
 
     has_lengths = any(u.op in (Op.PREFIX, Op.REDUCE_PREFIX) for u in toposort(graph.roots))
     return graph.with_roots(transform(graph.roots, move)) if has_lengths else graph
