@@ -10,6 +10,7 @@ from plan_counts import data, operations
 import uop_ir
 from uop_ir.driver.compiled import OBSERVERS
 from uop_tensor import Tensor, jit, nn, no_grad, plan
+from uop_tensor.engine.value import Value
 from uop_tensor.internal import peek
 
 both_ways = pytest.mark.parametrize("compiler", [jit, lambda step: step], ids=["jit", "plain"])
@@ -143,6 +144,14 @@ def test_a_lazy_activation_holds_the_weights_behind_it(compiler):
         hidden.sum().backward()
         update()
         assert hidden.item() == expected
+
+
+def test_a_step_searches_its_history_once_for_all_the_gradients(monkeypatch):
+    (_, opt, step), searches, search = trainer(lambda f: f), [], Value._current_leaves
+    step()
+    monkeypatch.setattr(Value, "_current_leaves", lambda x: searches.append(1) or search(x))
+    step()
+    assert len(searches) == 2 < len(opt.params)  # the other is for the loss
 
 
 def test_memory_from_outside_is_never_written():

@@ -11,7 +11,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, compress
+from operator import attrgetter, gt
 from sys import getrefcount
 
 from uop_ir import Op
@@ -20,6 +21,8 @@ from uop_tensor.engine.loans import Overwrites
 from uop_tensor.engine.value import Recipe, Value, Walk
 
 Updates = Sequence[tuple[Handle, Value]]
+
+_LEAF, _REACHES = attrgetter("leaf"), attrgetter("reaches")
 
 
 def overwrites(walk: Walk, updates: Updates, pending: Sequence[Pending]) -> Overwrites:
@@ -55,14 +58,13 @@ def held(
     ours = Counter(known)  # `values` is there twice, since `map` held each as it was counted
     ours.update({id(target): target._value for target, _ in updates}.values())
     ours.update(chain.from_iterable([(p.old, p.new) for p in pending]))
-    # A root needs nothing behind it once it is data, unless it keeps its history for a gradient.
-    has_history = _any_leaf_stays(values, updates)
-    roots = set(walk.roots)
-    found = {x for x, count in zip(values, counts, strict=True) if count > ours[x]} - roots
+    roots = set(walk.roots)  # A root needs nothing behind it once it is data.
+    found = set(compress(values, map(gt, counts, map(ours.__getitem__, values)))) - roots
     # A tuple of operands belongs to its value and to the walk, unless another value shares it.
     sharing = zip(walk.edges, [*map(getrefcount, walk.edges.values())], strict=True)
     found |= {x for x, count in sharing if count > 3}
-    found |= {x for x in roots if has_history and x.tracked and x.leaf is None}
+    if _any_leaf_stays(values, updates):  # then a root keeps its history, for a gradient
+        found |= {x for x in roots if x.tracked and x.leaf is None}
     todo = list(found)
     for value in todo:
         todo += (behind := set(walk.edges.get(value, ())) - found - roots)
@@ -72,6 +74,6 @@ def held(
 
 def _any_leaf_stays(values: list[Value], updates: Updates) -> bool:
     """Whether these rest on a parameter that the step does not replace."""
-    leaves = {leaf for x in values if x.tracked for leaf in ([x.leaf] if x.leaf else x.reaches)}
-    leaves -= {target._value.leaf for target, _ in updates}
+    leaves = {*map(_LEAF, values), *chain.from_iterable(map(_REACHES, values))}
+    leaves -= {None, *[target._value.leaf for target, _ in updates]}
     return not all([leaf.retired for leaf in leaves])

@@ -35,7 +35,7 @@ from uop_tensor.engine.interrupts import finish
 from uop_tensor.engine.loans import await_loans, open_loans
 from uop_tensor.engine.modes import no_grad
 from uop_tensor.engine.run import compute
-from uop_tensor.engine.value import Value, Walk
+from uop_tensor.engine.value import Value, Walk, trim_histories
 
 R = TypeVar("R")
 Effect = Callable[[], None]
@@ -69,8 +69,7 @@ def realize(
         state.pending, state.assigned = [], {}
         end_step()
         # Last, since what history is worth keeping depends on which parameters have moved on.
-        for root in roots:
-            root.trim_history()
+        trim_histories(roots)
 
     try:
         roots = _roots([*[new for _, new in updates], *values], state.pending, bool(updates))
@@ -85,8 +84,7 @@ def catch_up(values: Sequence[Value], due: Callable[[Pending], bool] = lambda _:
     chosen = [p for p in state.pending if due(p)]
 
     def publish() -> None:
-        for root in roots:
-            root.trim_history()
+        trim_histories(roots)
         state.pending = [p for p in state.pending if not due(p)]
         for p in chosen:
             state.assigned.pop(id(p.target()), None)
@@ -163,8 +161,7 @@ def _failing(assigns: list[Pending]) -> list[Pending]:
             compute(roots)
         except FAULTS:
             return [p for p in assigns if p.step >= step]
-        for root in roots:
-            root.trim_history()
+        trim_histories(roots)
     return []
 
 

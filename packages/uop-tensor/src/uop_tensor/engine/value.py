@@ -137,12 +137,18 @@ class Value:
             self.block = block
         self.depth = 0
 
-    def trim_history(self) -> None:
-        """Once filled, keep `src` only if a gradient could still be asked of it."""
+    def trim_history(self, known: dict[tuple[Value, ...], list[Leaf]] | None = None) -> None:
+        """Once filled, keep `src` only if a gradient could still be asked of it.
+
+        `known` has the current leaves behind some operands, and gains those behind these.
+        """
         if self.leaf is not None or not self.tracked:
             self.src = ()
             return
-        self.reaches = self._current_leaves()
+        known = {} if known is None else known
+        if self.src not in known:
+            known[self.src] = self._current_leaves()
+        self.reaches = known[self.src]
         for leaf in self.reaches:
             readers = leaf.readers = leaf.readers or set()
             readers.add(weakref.ref(self, readers.discard))
@@ -167,6 +173,13 @@ class Value:
                         seen.add(x)
                         todo.append(x)
         return [leaf for leaf in leaves if leaf.is_current]
+
+
+def trim_histories(values: Sequence[Value]) -> None:
+    """The outputs of one recipe, such as all of a step's gradients, share one search for leaves."""
+    known: dict[tuple[Value, ...], list[Leaf]] = {}
+    for value in values:
+        value.trim_history(known)
 
 
 def number_value(number: Scalar, dtype: DType) -> Value:
