@@ -19,6 +19,7 @@ from uop_ir.dtype import dtypes
 from uop_ir.graph import Graph
 from uop_ir.node import UOp
 from uop_ir.ops import ELEMENTWISE_OPS, Op
+from uop_ir.origins import Origins
 from uop_ir.walk import rebuilt, toposort
 
 
@@ -27,9 +28,11 @@ def spare_buffers(graph: Graph, slots: tuple[int, ...]) -> Graph:
     kernels = (node.arg for node in toposort(graph.roots) if node.op is Op.KERNEL)
     if any(u.op is Op.CHECK for kernel in kernels for u in toposort(kernel.body)):
         raise NotImplementedError("no buffer can be spared from a check inside a hand-written loop")
-    if not (checks := {root: _all(root.src[0]) for root in graph.roots if root.op is Op.CHECK}):
+    checks = {u: _credited(_all(u.src[0]), u) for u in graph.roots if u.op is Op.CHECK}
+    if not checks:
         return graph
     passed = UOp(Op.STAGE, (functools.reduce(lambda a, b: a.apply(Op.AND, b), checks.values()),))
+    _credited(passed, *checks)
     spared = {buffer for buffer in graph.buffers if buffer.arg in slots}
     stores = {root: root.src[1] for root in graph.roots if root.src[0] in spared}
     # Nobody sees the results of a failed run. So all who use a new value may take the guarded one,
@@ -56,13 +59,20 @@ def spare_buffers(graph: Graph, slots: tuple[int, ...]) -> Graph:
     return graph.with_roots([*map(guarded, graph.roots)])
 
 
+def _credited(node: UOp, *sources: UOp) -> UOp:
+    """`node`, whose new parts count as coming from the first of `sources` that has an origin."""
+    if origins := Origins.current():
+        origins.claim([node], next(filter(None, map(origins.get, sources)), None))
+    return node
+
+
 def _unflattened(x: UOp) -> UOp:
     return x.src[0] if x.op is Op.RESHAPE else x
 
 
 def _either(passed: UOp, new: UOp, old: UOp) -> UOp:
     flags = passed.reshape((1,) * len(new.shape)).expand(new.shape)
-    return flags.where(new, old.reshape(new.shape))
+    return _credited(flags.where(new, old.reshape(new.shape)), new, passed)
 
 
 def _all(condition: UOp) -> UOp:
@@ -83,6 +93,6 @@ def _unless_failed(new: UOp, old: UOp, passed: UOp) -> UOp:
         before, patch, *offsets = update.src
         now = _unflattened(new).reshape(before.shape)
         saved = UOp(Op.STAGE, (before.shrink(offsets, patch.shape),))
-        window = _either(passed, now.shrink(offsets, patch.shape), saved)
-        new = UOp(Op.UPDATE, (now, window, *offsets))
+        window = _either(passed, _credited(now.shrink(offsets, patch.shape), update), saved)
+        new = _credited(UOp(Op.UPDATE, (now, window, *offsets)), update)
     return new.reshape(old.shape)
