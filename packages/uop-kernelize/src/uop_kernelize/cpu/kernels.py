@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import uop_ir
-from uop_ir import Context, Kernel, Op, UOp, substitute
+from uop_ir import Context, Kernel, UOp, substitute
 from uop_kernelize.cpu.body import Job, Scheduled, write_body
 from uop_kernelize.cpu.describe import name_of, note_on
 from uop_kernelize.cpu.layout import Layout, wanted_layouts
@@ -16,7 +16,6 @@ from uop_kernelize.cpu.machine import MIN_PARALLEL_CYCLES, VECTOR_SPEEDUP, is_tu
 from uop_kernelize.cpu.overlap import finishing_apart, stores_into, updated_by_folds
 from uop_kernelize.fusion.rows import Group
 from uop_kernelize.nests.blocks import Blocks
-from uop_kernelize.nests.nest import Nest
 
 # How many variants of a kernel are timed at opt level 2. Each costs a C function to compile.
 SEARCH_WIDTH = 16
@@ -69,28 +68,12 @@ def _job(
     layouts: dict[UOp, Layout],
 ) -> Job:
     return Job(
-        nests=tuple(_rounded_apart(nest).renamed(names) for nest in group.nests),
+        nests=tuple(nest.renamed(names) for nest in group.nests),
         tiling=group.tiling,
         local=tuple(names[block] for block in local),
         open=frozenset(names[b] for b in group.writes if b in movable and b not in layouts),
         layouts=tuple((names[block], layouts[block]) for block in names if block in layouts),
     )
-
-
-def _rounded_apart(nest: Nest) -> Nest:
-    """In `p[i] = p[i] + a * b`, keep the two roundings that it has when it is not done in place.
-
-    A renderer would take it for a fold's step, and fuse it. Multiplying by 1 hides that form.
-    """
-
-    def hidden(effect: UOp) -> UOp:
-        if effect.op is Op.STORE and effect.src[0] in nest.reads:
-            view, value = effect.src
-            if value.dtype.is_float and value.op is Op.ADD and Op.MUL in [x.op for x in value.src]:
-                return view.store(value * 1)
-        return effect
-
-    return replace(nest, effects=tuple(map(hidden, nest.effects)))
 
 
 def _unscheduled(job: Job, name: str, params: tuple[UOp, ...]) -> Kernel:

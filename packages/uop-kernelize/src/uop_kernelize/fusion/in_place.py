@@ -76,7 +76,8 @@ def _ordered(groups: list[Group], wanted: Heirs) -> tuple[list[Group], Heirs]:
     needs = {vertex: len(vertex.before) for vertex in vertices}
     ready = [vertex.position for vertex in vertices if not vertex.before]
     held: set[int] = set()
-    order, heirs = [], {}
+    order: list[Group] = []
+    heirs: Heirs = {}
     while ready or held:
         vertex = vertices[heapq.heappop(ready) if ready else min(held)]
         if vertex.position not in held and granted(vertex) != claims[vertex]:

@@ -72,8 +72,8 @@ def _stopped(fold: UOp, start: UOp) -> UOp:
     length, *others = folding.lengths or [None] * len(shape)
     length = length or ZERO.like(shape[0])
     order = folding.order._replace(unmasked=length)
-    stop = tidy_node(stop.node().apply(Op.MIN, length))
-    return fold.with_arg(folding._replace(lengths=(stop, *others), order=order))
+    lengths = (tidy_node(stop.node().apply(Op.MIN, length)), *others)
+    return fold.with_arg(folding._replace(lengths=lengths, order=order))
 
 
 def _behind(node: UOp, axis: int | None) -> Line:
@@ -115,8 +115,9 @@ class _Tails:
 
     def of(self, lines: list[tuple[UOp, int]]) -> dict[Line, Tail | None]:
         in_order: Any = toposort
-        for line in in_order(lines, _operands):
-            self.found[line] = self._tail(*line, [self.found[x] for x in _operands(line)])
+        for node, axis in in_order(lines, _operands):
+            parts = [self.found[x] for x in _operands((node, axis))]
+            self.found[node, axis] = self._tail(node, axis, parts)
         return self.found
 
     def _tail(self, node: UOp, axis: int | None, parts: list[Tail | None]) -> Tail | None:

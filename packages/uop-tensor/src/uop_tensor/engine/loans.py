@@ -68,16 +68,19 @@ class Loan:
     ) -> list[Block]:
         """Once the plan in `attempt` has succeeded, no interrupt stops `publish` and `effects`."""
         blocks, done = None, list[object]()
+        changes: list[Callable[[], object]]
         with self.lock:
             try:
                 open_loans.add(self)
                 blocks = attempt(self)
-                done.extend(map(call, [partial(publish, blocks), *effects]))
+                changes = [partial(publish, blocks), *effects]
+                done.extend(map(call, changes))
             except BaseException as error:
                 if blocks is None and self.succeeded[0]:
                     blocks = self.trim(self.results)
                 if blocks is not None and not (done and isinstance(error, Exception)):
-                    finish([partial(publish, blocks), *effects][len(done) :])
+                    changes = [partial(publish, blocks), *effects]
+                    finish(changes[len(done) :])
                 raise
             finally:
                 Loan.closed += 1

@@ -259,7 +259,7 @@ class Walk:
             if isinstance(value.op, Recipe):
                 found = value.op.bind([nodes[x][0] for x in src])
             else:
-                found = [nodes[src[0]][value.op]]
+                found = [nodes[src[0]][value.op or 0]]
             if detach and (value.leaf or not value.tracked) and any(x.tracked for x in src):
                 found = [detached(y) for y in found]
             nodes[value] = found
