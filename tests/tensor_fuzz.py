@@ -103,6 +103,7 @@ class Setup:
             yield
 
 
+@functools.cache  # plans are kept by stage, so another instance would compile everything again
 class Retargeted:
     """Our renderer, for another machine. The compiler splits vectors that this one lacks."""
 
@@ -238,6 +239,7 @@ class Batch:
                 raise AssertionError("a bad index raised nothing")
         results = self.run(programs)
         if turn == 2:
+            Tensor.realize_all(*itertools.chain(*held))
             after = [[*map(copy_of, some)] for some in held]
             assert bits_of(after) == bits_of([some[::2] for some in before]), "a held value changed"
         return zip(map(with_data, programs, before), results, strict=True)
