@@ -76,7 +76,7 @@ def _sum(terms: list[UOp]) -> UOp:
             if (tiled := _side_by_side(parts, run[0])) is None:
                 total = _scattered(parts, run[0].like(0.0) if total is None else total + 0.0)
                 continue
-            run = [tiled + 0.0]
+            run = [tiled]
         for x in run:
             total = x if total is None else total + x
     assert total is not None
@@ -101,7 +101,7 @@ def _side_by_side(parts: list[_Part], whole: UOp) -> UOp | None:
     for value, offsets in sorted(parts, key=lambda part: part.offsets[axis].arg):
         if (start := offsets[axis].arg) < end:
             return None
-        pieces += [*gap(start - end), value]
+        pieces += [*gap(start - end), value + 0.0]
         end = start + value.shape[axis]
     return UOp(Op.CAT, (*pieces, *gap(whole.shape[axis] - end)), axis)
 
