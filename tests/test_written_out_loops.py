@@ -238,3 +238,11 @@ def test_no_step_packs_the_weights_again():
     assert all(x.size != layer.weight_hh_l0.size for x in copied)
     (right,) = uop_ir.evaluate([y.uop], uop_ir.Context("fast"))
     np.testing.assert_allclose(y.numpy(), right, atol=1e-5)
+
+
+def test_the_steps_of_a_large_stencil_are_rolled_up():
+    u = data(200, 200)
+    for _ in range(40):
+        p = u.pad([(1, 1), (1, 1)])
+        u = (p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2]) / 4
+    assert len(plan(u).kernels) < 10

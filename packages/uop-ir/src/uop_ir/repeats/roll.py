@@ -179,7 +179,8 @@ def _pays(body: Body, has_sums: bool) -> bool:
         return True
     carried = sum(v.size for v in loop.starts)
     is_cheap = carried <= max(SMALL_CARRY, sum(v.size for v in loop.sequences))
-    return is_cheap and loop.steps >= FEWEST_ELEMENTWISE_STEPS
+    # A stencil reads its carry at several offsets, so each step would be stored in any case.
+    return (is_cheap or Op.SHRINK in ops) and loop.steps >= FEWEST_ELEMENTWISE_STEPS
 
 
 def _joined(node: UOp, before: list[UOp], rows: UOp, after: list[UOp]) -> UOp:
