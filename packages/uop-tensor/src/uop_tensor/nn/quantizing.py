@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from uop_tensor.engine.memory import release_idle
@@ -75,10 +76,11 @@ def _replace(uses: list[_Use], bits: int, block: int) -> None:
             vars(use.layer)["weight"] = matrix
 
 
-class _OfTranspose(NamedTuple):
+@dataclass(frozen=True)
+class _OfTranspose:
     """A view of a weight, taken of its transpose. Unlike a lambda, it can be pickled."""
 
     view: Callable[[Tensor], Tensor]
 
-    def __call__(self, matrix: Tensor) -> Tensor:
+    def __call__(self, matrix: Tensor, /) -> Tensor:
         return self.view(matrix.T)
