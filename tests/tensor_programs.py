@@ -260,6 +260,10 @@ class Writer(Builder):
             mixes += ["scan(lambda a, b: (a * 0.5 + b, a), c[..., 0], c.movedim(-1, 0))[0].mean()"]
         y = pick(["c", "x * c", "c.sum()", "(c - x).sigmoid()"])
         body = f"lambda c, x: (({pick(mixes)} + x).tanh(), {y})"
+        if row and row[0] and self.chance(0.3):  # a carry that is patched, as a cache is
+            place = self.input((), "i32", below=row[0])
+            patch = pick(["x[:1]", "(x[:1] + c[-1:]).tanh()", "(x + c).mean(0, True).tanh()"])
+            body = f"lambda c, x: (c.update_slice({patch}, {place}, 0), {y})"
         how = "loop" if 0 < n <= self.longest_loop and self.chance(0.4) else "scan"
         start = self.operand(row) if self.chance(0.7) else f"{x}.mean({k}).nan_to_num()"
         text = f"{how}({body}, {start}, {x}.movedim({k}, 0), reverse={self.chance(0.3)})"
