@@ -239,7 +239,7 @@ def _corner(x: NDArray[Any]) -> tuple[Any, ...]:
 
 def _is_corner(x: NDArray[Any], whole: NDArray[Any]) -> bool:
     part = whole[_corner(x)]
-    return part.shape == x.shape and part.tobytes() == x.tobytes()
+    return bool(part.shape == x.shape and part.tobytes() == x.tobytes())
 
 
 def _largest(shapes: Sequence[Shape]) -> Shape:
