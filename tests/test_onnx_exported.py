@@ -14,6 +14,8 @@ nn = torch.nn
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SMALL |= {"intermediate_size": 48}
 TEXT = SMALL | {"vocab_size": 50}
+# The newer exporter fails on PyTorch's fused attention when that is given a learned bias.
+PLAIN = {"attn_implementation": "eager"}
 
 
 class Call(nn.Module):
@@ -39,7 +41,8 @@ def masked(ids, model):
 
 def translated(x, model):
     ids = (x.flatten(1)[:, :4].abs() * 7).long() % 50
-    return model(x, decoder_input_ids=ids, use_cache=False)[0]
+    mask = torch.ones_like(ids)  # with none, Whisper uses an op that TorchScript cannot export
+    return model(x, decoder_input_ids=ids, decoder_attention_mask=mask, use_cache=False)[0]
 
 
 def unet(x, down, norm, up, last):
@@ -92,13 +95,21 @@ MODELS = {
     ),
     "llama": (hub("Llama", masked, **TEXT, num_key_value_heads=2, use_cache=False), ids, True),
     "t5": (
-        hub("T5", translated, vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=1),
+        hub("T5", translated, vocab_size=50, d_model=32, d_kv=8, d_ff=48, num_layers=1, **PLAIN),
         ids,
         True,
     ),
     "convnext": (hub("ConvNext", hidden_sizes=[8, 16], depths=[1, 1], num_stages=2), image, False),
     "swin": (
-        hub("Swin", image_size=32, embed_dim=8, depths=[2, 1], num_heads=[2, 2], window_size=4),
+        hub(
+            "Swin",
+            image_size=32,
+            embed_dim=8,
+            depths=[2, 1],
+            num_heads=[2, 2],
+            window_size=4,
+            **PLAIN,
+        ),
         image,
         False,
     ),
