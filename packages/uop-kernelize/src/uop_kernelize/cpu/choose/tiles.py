@@ -219,7 +219,7 @@ def _in_strips(tiles: Tiles, option: Option, cores: int) -> Tiles:
 def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
     """A sum in one slice fetches its results' memory, and one in several fetches its next panel."""
     assert tiles.height and tiles.width and tiles.depth
-    sliced = tiles.depth < model.terms
+    height, width, sliced = tiles.height, tiles.width, tiles.depth < model.terms
     if model.terms * model.itemsize <= SHORT_RUN and not sliced and len(model.fold_order) == 1:
         rows = model.columns <= FEW_USES // 2 and _runs_are_cold(model.row_side, model)
         panel = model.rows <= FEW_USES and _runs_are_cold(model.panel_side, model)
@@ -231,9 +231,9 @@ def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
         return tiles
     if not sliced:
         return replace(tiles, prefetch_results=True)
-    few = model.tiles_down(tiles.height, tiles.rows) in PREFETCHED_TILES
+    few = model.tiles_down(height, tiles.rows) in PREFETCHED_TILES
     # The hardware follows long rows by itself, and hints for rows that clash would only evict them.
-    is_followed = model.panel_rows_clash and tiles.width * model.itemsize > SHORT_RUN
+    is_followed = model.panel_rows_clash and width * model.itemsize > SHORT_RUN
     return replace(tiles, prefetch_panel=few and not is_followed)
 
 
