@@ -155,6 +155,18 @@ def test_ends_in_the_right_bytes(name, server, cache):
     assert list(cache.iterdir()) == [path]
 
 
+@pytest.mark.parametrize(("whole", "size"), [(len(BODY), None), ("*", len(BODY))])
+def test_a_file_that_comes_in_many_parts_is_hashed_once(whole, size, server, cache, monkeypatch):
+    hashed = []
+    monkeypatch.setattr(wanted, "digest", lambda file: hashed.append(file) or store.digest(file))
+    assert fetch(server.serve(in_parts(10_000, whole)), SHA, size=size).read_bytes() == BODY
+    assert len(server.seen) > 20 and len(hashed) == 1
+
+
+def test_parts_are_joined_when_nobody_knows_the_size(server, cache):
+    assert fetch(server.serve(in_parts(30_000, "*")), SHA).read_bytes() == BODY
+
+
 FAILURES = {
     "403": (send(b"", 403), "HTTP 403 Forbidden", 1),
     "404": (send(b"", 404), "HTTP 404 Not Found", 1),

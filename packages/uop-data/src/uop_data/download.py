@@ -33,6 +33,7 @@ TRICKLE = 1024  # fewer bytes than this in a whole timeout count as a stall
 PASSING_STATUSES = frozenset({408, 425, 429, 500, 502, 503, 504})
 # requests reads only the first two. The others are OpenSSL's, which the rest of Python obeys.
 CERTIFICATE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
+_ONLY_A_PART = "the server sent only a part of the range"
 
 
 class _PassingError(Exception):
@@ -79,16 +80,21 @@ def _attempt(url: str, wanted: Wanted, scratch: IO[bytes], timeout: float, progr
             _receive(response, wanted, scratch, encoded, timeout, progress)
     except (requests.RequestException, urllib3.exceptions.HTTPError, ValueError) as error:
         raise _explain(error, timeout) from None
+    # A part is hashed only if it may be the last, or many parts would take quadratic time.
+    length = scratch.seek(0, 2)
+    whole = _whole_length(response, wanted) if response.status_code == 206 else length
+    if length < whole < math.inf and length != wanted.size:
+        raise _PassingError(_ONLY_A_PART)
     # "Content-Encoding: gzip" may describe the file itself, or a wrapping. The hash tells which.
     reason = wanted.mismatch(scratch)
     if reason is None or (encoded and _unwrap(wanted, scratch)):
         return
-    if response.status_code == 206 and scratch.seek(0, 2) < _whole_length(response, wanted):
-        raise _PassingError("the server sent only a part of the range")
+    scratch.seek(length)  # the next attempt goes on from here
+    if length < whole:
+        raise _PassingError(_ONLY_A_PART)
     if resumed:
         empty(scratch)
         raise _PassingError("the resumed pieces did not fit together")
-    length = scratch.seek(0, 2)
     if not encoded and "Content-Length" not in response.headers and length < (wanted.size or 0):
         raise _PassingError(f"the body ended early, or was {reason}")
     raise SourceError(reason)
