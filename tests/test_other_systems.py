@@ -146,6 +146,17 @@ def test_the_doctor_says_how_to_mend(name, value, advice, capsys, monkeypatch):
     assert advice in capsys.readouterr().out.partition("To mend:")[2]
 
 
+def test_the_doctor_says_how_to_mend_a_compiler_that_has_no_headers(tmp_path):
+    real = " ".join(uop_ir.c_compiler().command)
+    (tmp_path / "cc").write_text(f'#!/bin/sh\nexec {real} -nostdinc "$@"\n')
+    (tmp_path / "cc").chmod(0o755)
+    code = "from uop_ir.cli import main; exit(main(['doctor']))"
+    done = python(code, tmp_path, PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}", CC="")
+    advice = done.stdout.partition("To mend:")[2]
+    assert done.returncode == 1 and "stdint.h" in advice
+    assert "C library's headers" in advice and "-m ziglang cc" in advice
+
+
 def idle_runtime(plan, source, context):
     return type("Idle", (), {"run": lambda *args, **named: -1})()
 

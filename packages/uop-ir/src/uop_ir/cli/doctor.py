@@ -52,12 +52,26 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _advice(error: Exception) -> str:
-    if isinstance(error, CompilerError) and os.environ.get("CC"):
-        return f"{error}\nCC chooses the compiler; unset it, and uop looks for one that works"
+    if isinstance(error, CompilerError):
+        return f"{error}{_compiler_advice()}"
     if isinstance(error, UopError):
         return str(error)
     cure = _REINSTALL if isinstance(error, ImportError) else "please report this"
     return f"{type(error).__name__}: {error}; {cure}"
+
+
+def _compiler_advice() -> str:
+    try:
+        uop_ir.c_compiler()
+    except UopError:
+        return ""  # none was found, and that error says what to do
+    if os.environ.get("CC", "").strip():
+        return "\nCC chooses the compiler; unset it, and uop looks for one that works"
+    return (
+        "\nA compiler needs the C library's headers and a linker: on Debian, build-essential."
+        "\nOr name another in CC. For zig, run `pip install ziglang` and set "
+        f'CC="{shlex.quote(sys.executable)} -m ziglang cc"'
+    )
 
 
 def _system() -> Iterator[str]:
