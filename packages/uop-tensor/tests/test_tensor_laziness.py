@@ -276,3 +276,22 @@ def test_two_threads_train_at_once(jitted):
         assert at_once == [pool.submit(train, seed).result() for seed in (0, 1)]
     assert [r[2] for r in at_once] == [True, False] and not Tensor.training
     assert all(losses[-1] < losses[0] for losses, *_ in at_once)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_a_state_that_nobody_reads_is_not_computed_again_in_each_turn(requires_grad):
+    w, h, want = Tensor([0.5, -0.25], requires_grad=requires_grad), ones(2), np.ones(2)
+    with compiles() as built:
+        for turn in range(12):
+            h, want = (h * w + Tensor([turn, 1.0])).sin(), np.sin(want * w.numpy() + [turn, 1])
+            assert h.sum().item() == pytest.approx(want.sum(), abs=1e-4)
+    assert len(built) <= 3
+
+
+def test_a_cache_that_grows_by_cat_shares_a_padded_plan():
+    cache = Tensor(np.ones((17, 2), np.float32))
+    with compiles() as built:
+        for turn in range(14):
+            cache = Tensor.cat([cache, Tensor([[turn, 1.0]]) * 2])
+            assert cache.sum().item() == 34 + (turn + 1) * (turn + 2)
+    assert len(built) <= 4

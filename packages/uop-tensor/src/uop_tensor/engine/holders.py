@@ -52,24 +52,34 @@ def held(
     walk: Walk, updates: Updates, pending: Sequence[Pending], lists: Iterable[Iterable[Value]]
 ) -> set[Value]:
     """The values of `walk` that outlive its plan. `lists` are the engine's other references."""
-    values = [*walk.inputs, *walk.edges]
-    counts = [*map(getrefcount, values)]
-    known = chain(walk.inputs, walk.edges, values, values, *walk.edges.values(), *lists)
-    ours = Counter(known)  # `values` is there twice, since `map` held each as it was counted
-    ours.update({id(target): target._value for target, _ in updates}.values())
-    ours.update(chain.from_iterable([(p.old, p.new) for p in pending]))
+    found = held_directly(walk, lists, updates, pending)
     roots = set(walk.roots)  # A root needs nothing behind it once it is data.
-    found = set(compress(values, map(gt, counts, map(ours.__getitem__, values)))) - roots
     # A tuple of operands belongs to its value and to the walk, unless another value shares it.
     sharing = zip(walk.edges, [*map(getrefcount, walk.edges.values())], strict=True)
     found |= {x for x, count in sharing if count > 3}
-    if _any_leaf_stays(values, updates):  # then a root keeps its history, for a gradient
+    if _any_leaf_stays([*walk.inputs, *walk.edges], updates):  # then a root keeps its history
         found |= {x for x in roots if x.tracked and x.leaf is None}
     todo = list(found)
     for value in todo:
         todo += (behind := set(walk.edges.get(value, ())) - found - roots)
         found |= behind
     return found
+
+
+def held_directly(
+    walk: Walk,
+    lists: Iterable[Iterable[Value]] = (),
+    updates: Updates = (),
+    pending: Sequence[Pending] = (),
+) -> set[Value]:
+    """The values of `walk`, other than its roots, to which something outside it refers."""
+    values = [*walk.inputs, *walk.edges]
+    counts = [*map(getrefcount, values)]
+    known = chain(walk.inputs, walk.edges, values, values, *walk.edges.values(), *lists)
+    ours = Counter(known)  # `values` is there twice, since `map` held each as it was counted
+    ours.update({id(target): target._value for target, _ in updates}.values())
+    ours.update(chain.from_iterable([(p.old, p.new) for p in pending]))
+    return set(compress(values, map(gt, counts, map(ours.__getitem__, values)))) - set(walk.roots)
 
 
 def _any_leaf_stays(values: list[Value], updates: Updates) -> bool:

@@ -20,6 +20,7 @@ from typing import Any, Literal, TypeVar
 from numpy.typing import NDArray
 
 from uop_tensor.engine import random
+from uop_tensor.engine.carried import carried
 from uop_tensor.engine.executable import FAULTS
 from uop_tensor.engine.handle import (
     H,
@@ -70,9 +71,12 @@ def realize(
         end_step()
         # Last, since what history is worth keeping depends on which parameters have moved on.
         trim_histories(roots)
+        for value in handed_on:
+            value.turns = 1
 
     try:
         roots = _roots([*[new for _, new in updates], *values], state.pending, bool(updates))
+        roots += (handed_on := [] if updates else carried(roots))
         compute(roots, updates, state.pending, [publish, *effects])
     except BaseException as error:
         take_back(error)  # which finds nothing to do if `publish` has run

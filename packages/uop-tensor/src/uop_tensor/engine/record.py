@@ -55,6 +55,8 @@ def record(recipe: Recipe, src: Sequence[Value]) -> Value:
                 # position of one sequence. So for it only a plan that ran ends a turn.
                 turn_began = state.last_run if x.tracked else now
                 turns = x.turns + (x.made_at < turn_began)
+        elif x.turns > turns:
+            turns = x.turns
     if len(src) == 2 and (src[0].op is recipe or src[1].op is recipe):
         turns = max(turns, turns_of_total(recipe, src))
     elif len(src) > 2 * MOST_TURNS and not (tracked or state.symbolic):

@@ -90,7 +90,8 @@ class Value:
 
     `depth` is the length of the longest lazy chain that ends here, and `turns` is the number of
     turns of the user's loop in which such a chain grew. `made_at` is the thread's clock when this
-    value was recorded. `record` explains what the three are for.
+    value was recorded. `record` explains what the three are for. Data has no turns, or one if it
+    was stored as a loop's state: see `carried`.
     """
 
     __slots__ = (
@@ -135,7 +136,7 @@ class Value:
         """Become data. Everything already recorded on top of this value now starts from it."""
         if self.block is None:  # else another thread was first, and may be reading its block
             self.block = block
-        self.depth = 0
+        self.depth = self.turns = 0
 
     def trim_history(self, known: dict[tuple[Value, ...], list[Leaf]] | None = None) -> None:
         """Once filled, keep `src` only if a gradient could still be asked of it.
