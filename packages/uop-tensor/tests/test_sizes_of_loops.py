@@ -93,6 +93,27 @@ def test_bits_do_not_depend_on_the_lengths_seen_before(program, numerics, forget
         assert [bits(*sizes) for sizes in [(18, 21), (27, 18), (23, 19)]][-1] == alone
 
 
+def test_a_python_loop_is_rolled_up_alike_when_its_batch_changes(forget):
+    def bits(batch):
+        xs, w, h, rows = normal(12, batch, 3), normal(3, 3), Tensor.zeros(batch, 3), []
+        for x in xs:
+            rows.append(h := (x + h @ w).tanh())
+        return grad(Tensor.stack(rows).square().mean(), w)[0].numpy().tobytes()
+
+    alone = bits(3)
+    forget()
+    assert [bits(2), bits(3)][-1] == alone
+
+
+def test_a_fixed_place_past_the_true_size_is_an_error():
+    def fifth(n):
+        return Tensor(np.arange(n)).update_slice(Tensor([9]).long(), 4).sum().item()
+
+    assert [fifth(n) for n in (7, 6, 5)] == [26, 20, 15]
+    with pytest.raises((IndexError, ValueError)):
+        fifth(4)
+
+
 @pytest.mark.parametrize("layer, wrapper", [(nn.LSTM, jit), (nn.GRU, lambda f: f)])
 def test_a_layer_trains_on_many_lengths_with_two_plans(layer, wrapper):
     model = layer(3, 4, batch_first=True, bidirectional=True)

@@ -52,6 +52,7 @@ class Room:
         self.capacities: dict[Symbol, int] = {}
         self.loops: dict[UOp, Callable[[tuple[Op, UOp]], UOp]] = {}  # what gives each one's results
         self._equal: set[tuple[Sizes, Sizes]] = set()
+        self._reaches: dict[tuple[Size, Size], int] = {}  # the last start, by a whole and a width
 
     def products(self, sizes: Sizes) -> tuple[int, ...]:
         """How many elements this shape has, in each of the two calls."""
@@ -62,8 +63,15 @@ class Room:
         if a != b and any(isinstance(size, Symbol) for size in a + b):
             self._equal.add((a, b))
 
+    def assume_inside(self, start: int, width: Size, whole: Size) -> None:
+        """Make the plan for those calls alone in which this window lies inside the whole."""
+        self._reaches[whole, width] = max(start, self._reaches.get((whole, width), 0))
+
     def assumptions_hold(self, values: Sequence[int]) -> bool:
-        return all(_product(a, values) == _product(b, values) for a, b in self._equal)
+        return all(_product(a, values) == _product(b, values) for a, b in self._equal) and all(
+            start + _product((width,), values) <= _product((whole,), values)
+            for (whole, width), start in self._reaches.items()
+        )
 
     def offer(self, size: Size, capacity: int) -> None:
         """Give `size` this capacity, if it has none yet and that one will do."""

@@ -90,8 +90,15 @@ def _guard(room: Room, use: Use) -> UOp:
 
 
 def _checked(room: Room, use: Use, start: Padded, whole: Size, width: Size = 1) -> UOp:
-    """An index, or the start of a window, that faults just where the true one would."""
+    """An index, or the start of a window, that faults just where the true one would.
+
+    A fixed one is checked before the plan is chosen. So it stays a constant, and the steps of a
+    Python loop are rolled up as they are at the true size.
+    """
     if not use.step.may_fault:
+        return start.node
+    if isinstance(start.literal, int) and start.literal >= 0:
+        room.assume_inside(start.literal, width, whole)
         return start.node
     last = (room.length(whole) - room.length(width)).expand(start.node.shape)
     wide = start.node.cast(dtypes.i64)
