@@ -13,7 +13,7 @@ from tensor_checks import compiles, grad, grid, ones, param, same
 
 import uop_ir
 from uop_ir import UOp
-from uop_tensor import Tensor, dtypes, jit, no_grad, plan
+from uop_tensor import Tensor, dtypes, jit, no_grad, plan, scan
 from uop_tensor.internal import defer
 from uop_tensor.nn import SGD, AdamW, Linear, parameters
 
@@ -295,3 +295,13 @@ def test_a_cache_that_grows_by_cat_shares_a_padded_plan():
             cache = Tensor.cat([cache, Tensor([[turn, 1.0]]) * 2])
             assert cache.sum().item() == 34 + (turn + 1) * (turn + 2)
     assert len(built) <= 4
+
+
+def test_a_stream_runs_the_scan_of_each_chunk_once():
+    h, want = Tensor([0.0]), 0
+    for turn in range(6):
+        h, sums = scan(lambda c, x: (c + x, c + x), h, Tensor([[turn], [1.0]]))
+        want += turn + 1
+        assert sums.max().item() == want
+        assert turn < 1 or not plan(h).kernels
+    assert h.item() == want

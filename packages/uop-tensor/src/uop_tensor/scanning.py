@@ -15,6 +15,7 @@ import numpy as np
 
 from uop_ir import Loop, UOp
 from uop_tensor.engine.cache import StructureCache
+from uop_tensor.engine.carried import note_carries
 from uop_tensor.engine.handle import H, Handle, stand_in, state, unwatched, value_of, wrap
 from uop_tensor.engine.jit.trace import Trace
 from uop_tensor.engine.jit.trees import branches, map_leaves
@@ -81,7 +82,9 @@ def scan(
     if not recipe.outputs:
         return carry, y
     operands = [*starts, *sequences, *(constants.get(x, x) for x in others)]
-    results = iter(outputs_of(record(recipe, operands)))
+    outputs = outputs_of(loop := record(recipe, operands))
+    note_carries(loop, outputs[: len(starts)])
+    results = iter(outputs)
     return _filled(carry, results), _filled(y, results)
 
 

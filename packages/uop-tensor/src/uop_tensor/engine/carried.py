@@ -9,12 +9,21 @@ Left lazy, the cache would make each turn compute the earlier ones again, in a n
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import weakref
+from collections.abc import Hashable, Sequence
 
 from uop_tensor.engine.handle import state
 from uop_tensor.engine.holders import held_directly
 from uop_tensor.engine.sizes.form import split
 from uop_tensor.engine.value import Recipe, Value, Walk
+
+_last_carries: weakref.WeakKeyDictionary[Value, list[weakref.ref[Value]]]
+_last_carries = weakref.WeakKeyDictionary()
+
+
+def note_carries(loop: Value, carries: Sequence[Value]) -> None:
+    """A plan that runs this `scan` for its rows has the last carries too, and may store them."""
+    _last_carries[loop] = list(map(weakref.ref, carries))
 
 
 def carried(roots: list[Value]) -> list[Value]:
@@ -34,7 +43,10 @@ def carried(roots: list[Value]) -> list[Value]:
             kind = _kind(x)
             first[kind] = min(x.turns, first.get(kind, x.turns))
     first.pop(None, None)
-    return [x for x in walk.edges if x in held and x.turns > first.get(_kind(x), x.turns)]
+    kept = [x for x in walk.edges if x in held]
+    beside = [ref() for x in kept for ref in _last_carries.get(x, ())]
+    found = [x for x in kept if x.turns > first.get(_kind(x), x.turns)]
+    return found + [x for x in beside if x and x.block is None and x not in walk.edges]
 
 
 def _kind(value: Value) -> Hashable:
