@@ -96,3 +96,31 @@ def test_integer_products_with_both_zero_points(shapes):
     model = uop_onnx.load(proto(text, p=np.uint8(200), q=np.int8(-7)))
     want = (a.astype(np.int32) - 200) @ (b.astype(np.int32) + 7)
     np.testing.assert_array_equal(model(a, b).numpy(), want, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("opset", "node", "scale", "places"),
+    [
+        (19, 'Resize(x, "", s)', 0.9, [0, 1, 2, 3, 4, 6, 7, 8, 9]),
+        (9, "Upsample(x, s)", 1.2, [0, 0, 1, 2, 3, 4, 5, 5, 6, 7, 8, 9]),
+        (10, "Resize(x, s)", 0.6, [0, 2, 4, 5, 7, 9]),
+    ],
+)
+def test_the_nearest_element_is_that_of_onnx_runtime(opset, node, scale, places):
+    model = load(f"(float[10] x) => (float[?] y) {{ y = {node} }}", opset, s=np.float32([scale]))
+    assert model(np.arange(10, dtype=np.float32)).tolist() == places
+
+
+def test_resize_of_opset_10_rounds_each_axis_in_its_own_way():
+    model = load(
+        "(float[4, 2] x) => (float[2, 3] y) { y = Resize(x, s) }", 10, s=np.float32([0.6, 1.5])
+    )
+    assert model(np.arange(8, dtype=np.float32).reshape(4, 2)).tolist() == [[0, 0, 1], [4, 4, 5]]
+
+
+@pytest.mark.parametrize("name", ["Conv", "ConvTranspose"])
+def test_pads_that_contradict_auto_pad_are_not_ignored(name):
+    node = f'y = {name}<auto_pad = "VALID", pads = [1, 1]>(x, w)'
+    model = load(f"(float[1, 1, 4] x) => (float[1, 1, ?] y) {{ {node} }}", w=normal(1, 1, 3))
+    with pytest.raises(uop_onnx.ModelError, match="auto_pad=VALID gives other amounts"):
+        model(normal(1, 1, 4))

@@ -205,3 +205,13 @@ def test_an_attribute_that_a_function_does_not_declare_is_refused():
         <domain: "local", opset_import: ["": 21]> same (a) => (b) { b = Identity(a) }"""
     with pytest.raises(NotImplementedError, match="the attribute gain of same"):
         load(text)
+
+
+@pytest.mark.parametrize("opset", [1, 6])
+def test_before_opset_7_a_vector_lies_along_the_channels(opset):
+    x, s = normal(3, 3, 3, 3), np.float32([2, 3, 5])
+    old = "<consumed_inputs = [0]>" * (opset == 1)
+    body = f"r = Neg{old}(x) p = PRelu(r, s) y = Mul<broadcast = 1, axis = 1>(p, s)"
+    model = load(f"(float[3, 3, 3, 3] x) => (float[3, 3, 3, 3] y) {{ {body} }}", opset, s=s)
+    s = s[:, None, None]
+    np.testing.assert_allclose(model(x).numpy(), np.where(x < 0, -x, -x * s) * s, rtol=1e-6)

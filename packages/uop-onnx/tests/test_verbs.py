@@ -53,6 +53,10 @@ def test_random_inputs_follow_the_seed(capsys):
         ("run net.onnx -o y.npy", "must end in .npz"),
         ("bench net.onnx --repeats 0", "1 or more"),
         ("explain net.onnx -o net.onnx", "would replace net.onnx"),
+        ("explain net.onnx x=x.npy -o x.npy", "would replace x.npy"),
+        ("run net.onnx x.npz -o x.npz", "would replace x.npz"),
+        ("run net.onnx x.npy --size batch=5", "which have batch=3"),
+        ("run net.onnx x.npy --size x=5,2,2", "which have x=3,2,2"),
         ("export net.onnx -o out --vary rows=4", "no size 'rows'"),
         ("export net.onnx x.npy -o out --vary batch=2", "batch is [3]"),
         ("simplify net.onnx", "try one of bench, explain, export, run"),
@@ -117,3 +121,19 @@ def test_a_shape_that_depends_on_data_is_not_exported(capsys):
     onnx.save(proto("(float[4] x) => (y) { [find] y = NonZero(x) }"), "find.onnx")
     assert uop("export find.onnx -o out") == 2
     assert "cannot be exported: node 'find' (NonZero) needs" in capsys.readouterr().err
+
+
+def test_arrays_with_no_names_are_taken_in_order_and_a_new_folder_is_made():
+    onnx.save(proto("(float[n] b, float[n] a) => (float[n] y) { y = Sub(b, a) }"), "sub.onnx")
+    np.savez("two.npz", np.float32([5, 7]), np.float32([1, 2]))
+    assert uop("run sub.onnx two.npz -o new/y.npy") == 0
+    assert np.load("new/y.npy").tolist() == [4, 5]
+    assert uop("run sub.onnx --size b=3 -o new/y.npy") == 0  # and `a` has that size too
+    assert np.load("new/y.npy").shape == (3,)
+
+
+def test_export_spares_the_models_external_data(capsys):
+    apart = {"save_as_external_data": True, "location": "model.weights", "size_threshold": 0}
+    onnx.save(network(), "apart.onnx", **apart)
+    assert uop("export apart.onnx -o .") != 0
+    assert "would replace model.weights" in capsys.readouterr().err

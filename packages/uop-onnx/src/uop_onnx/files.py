@@ -30,6 +30,13 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise ModelError("it is not an ONNX model, or it is cut short") from None
 
 
+def data_files(path: Path) -> set[Path]:
+    """The external files that hold a model's initializers."""
+    stored = read_model(path).graph.initializer if path.is_file() else []
+    entries = (entry for x in stored for entry in x.external_data)
+    return {path.parent / entry.value for entry in entries if entry.key == "location"}
+
+
 def read_array(stored: onnx.TensorProto, model: Path | None) -> Array:
     """The data of a tensor of a type that we have. `model` is the file that it is in, if any."""
     shape, dtype = tuple(stored.dims), DTYPES[stored.data_type].numpy

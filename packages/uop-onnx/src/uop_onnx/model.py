@@ -23,8 +23,9 @@ from uop_onnx.reader import read
 from uop_onnx.values import dtype_of, tensor
 from uop_tensor import JitError, Tensor, jit, pure
 
-# Before this opset, broadcasting was asked for by attributes.
-_OLDEST_OPSET = 7
+# The table has every op from this opset on. The library's step to the next one is not used, since
+# it keeps a PRelu as it is, whose slopes then lie along the wrong axis.
+_OLDEST_OPSET = 6
 
 Weights = Mapping[str, Tensor]
 

@@ -6,6 +6,7 @@ from uop_onnx.ops import (  # noqa: F401
     images,
     indexing,
     layers,
+    legacy,
     quantised,
     recurrent,
     reductions,

@@ -55,8 +55,10 @@ _LOGIC: Methods = {
     "Where": (Tensor.where, np.where),
     "Xor": (Tensor.bitwise_xor, np.logical_xor),
 }
+# Before opset 7 these broadcast in another way, which `legacy.py` has.
+NEW_IN_7 = ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow", "Sub", "Xor")
 for _name, (_method, _fold) in (_ARITHMETIC | _LOGIC).items():
-    op(_name, fold=_fold, widens=_name in _ARITHMETIC)(_method)
+    op(_name, since=7 if _name in NEW_IN_7 else 1, fold=_fold, widens=_name in _ARITHMETIC)(_method)
 
 
 def _variadic(name: str, method: Callable[..., Tensor], fold: Any) -> None:
@@ -89,7 +91,7 @@ def _folded_div(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, _divisor(b))) // b if a.dtype.kind in "iu" else a / b
 
 
-@op("Div", fold=_folded_div, widens=True)
+@op("Div", since=7, fold=_folded_div, widens=True)
 def div(a: Tensor, b: Tensor) -> Tensor:
     """A quotient of integers is rounded toward zero, where `//` rounds down."""
     return a / b if a.dtype.is_float else a // b + _was_rounded_away(a, b).cast(a.dtype)
@@ -110,7 +112,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: Literal[0, 1]) -> Tensor:
     return is_negative.where(-rest.abs(), rest.abs())
 
 
-@op("Pow", widens=True)
+@op("Pow", since=7, widens=True)
 def power(x: Tensor, exponent: Value) -> Tensor:
     if isinstance(exponent, np.ndarray) and exponent.size == 1 and x.dtype.is_float:
         return (x ** float(number(exponent))).reshape(np.broadcast_shapes(x.shape, exponent.shape))

@@ -66,7 +66,8 @@ def resize(
             continue
         at = _sources(coordinate_transformation_mode, n, extent, count, *span)
         if mode == "nearest":
-            y = _taken(y, k, _ROUNDINGS[nearest_mode](at))
+            rounded = _in_f32(at, coordinate_transformation_mode)
+            y = _taken(y, k, _ROUNDINGS[nearest_mode](rounded))
         else:
             shrink = min(extent / n, 1) if antialias else 1
             places, weights = _filter(at, shrink, cubic_coeff_a if mode == "cubic" else None)
@@ -112,6 +113,12 @@ def _sources(mode: str, n: int, extent: float, count: int, start: float, end: fl
     return shift + (k + 0.5) * n / extent - 0.5
 
 
+def _in_f32(at: Array, mode: str) -> Any:
+    """A scale is an f32, so 3 / 0.6 is a little under 5 until that quotient is rounded to f32."""
+    half = 0.5 * mode.startswith(("half_pixel", "pytorch_half_pixel"))
+    return (at + half).astype(np.float32).astype(float) - half
+
+
 def _filter(at: Array, shrink: float, cubic: float | None) -> tuple[Array, Array]:
     """The elements around each of the positions `at`, and their weights: a row for each tap."""
     radius = math.ceil((1 if cubic is None else 2) / shrink)
@@ -134,9 +141,12 @@ def _taken(x: Tensor, axis: int, places: Array) -> Any:
 @op("Resize", since=10)
 @op("Upsample", since=7)
 def upsample(x: Tensor, scales: Array, *, mode: Literal["nearest", "linear"]) -> Tensor:
+    """A position is rounded up along an axis that shrinks, and down along one that grows."""
     factors = np.asarray(scales, np.float32)
-    rounding: Rounding = "ceil" if factors.min() < 1 else "floor"
-    return resize(x, None, factors, mode=mode, nearest_mode=rounding)
+    if mode == "nearest":
+        x = resize(x, None, np.minimum(factors, 1), mode=mode, nearest_mode="ceil")
+        factors = np.maximum(factors, 1)
+    return resize(x, None, factors, mode=mode)
 
 
 def _taps(at: Tensor, mode: str = "linear") -> Taps:

@@ -11,7 +11,7 @@ from uop_tensor import Tensor
 op("MatMul")(Tensor.matmul)
 
 
-@op("Gemm", since=7)
+@op("Gemm")
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -21,7 +21,9 @@ def gemm(
     beta: float,
     transA: int,  # noqa: N803
     transB: int,  # noqa: N803
+    broadcast: int = 1,
 ) -> Tensor:
+    """Before opset 7, `broadcast` had to be set for a `c` that is smaller than the result."""
     product = widened(a.T if transA else a) @ widened(b.T if transB else b)
     return scaled_sum(product, c, alpha, beta).cast(a.dtype)
 
@@ -47,7 +49,7 @@ def _stashed(x: Tensor, stash_type: DType) -> Tensor:
     return x.double() if stash_type is dtypes.f64 else widened(x)
 
 
-@op("BatchNormalization", since=7, frozen=(3, 4), most_outputs=1)
+@op("BatchNormalization", since=6, frozen=(3, 4), most_outputs=1)
 @op("BatchNormalization", since=14, frozen=(3, 4))
 def batch_norm(
     x: Tensor,
@@ -60,7 +62,9 @@ def batch_norm(
     momentum: float,
     training_mode: int = 0,
     spatial: Literal[1] = 1,
+    is_test: int = 1,
 ) -> tuple[Tensor, ...]:
+    """Before opset 14, a node with one output is in test mode, as `is_test` once said too."""
     spread, centre, running = widened(var), widened(mean), []
     if training_mode:
         spread, centre = widened(x).var_mean([k for k in range(x.ndim) if k != 1])

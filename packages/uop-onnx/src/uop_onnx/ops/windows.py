@@ -60,7 +60,13 @@ def window_on(
             slack = n + sum(window.pads[k]) - reach
             starts_inside = slack + -slack % step < n + window.pads[k][0]
             window.overhang[k] = -slack % step if starts_inside else -slack % step - step
+    _check_pads(pads, window.pads, auto_pad)
     return window
+
+
+def _check_pads(pads: Ints | None, used: Pairs, auto_pad: str) -> None:
+    if pads and any(pads) and auto_pad not in ("NOTSET", "") and pairs_of(pads, len(used)) != used:
+        raise ValueError(f"pads is {pads}, but auto_pad={auto_pad} gives other amounts")
 
 
 def _halves(total: int, auto_pad: str) -> tuple[int, int]:
@@ -129,6 +135,7 @@ def conv_transpose(
         w, stride=window.strides, dilation=window.dilations, groups=group
     )
     amounts: list[Any] = [None, None]
+    cuts: Pairs = []
     for k, extra in enumerate(output_padding or [0] * len(sizes)):
         before, after = (0, 0) if auto_pad == "VALID" else window.pads[k]
         if output_shape or auto_pad.startswith("SAME"):
@@ -136,6 +143,8 @@ def conv_transpose(
             excess = y.shape[2 + k] + extra - wanted
             before, after = _halves(excess, auto_pad) if excess > 0 else (0, excess)
         amounts.append((-before, extra - after))
+        cuts.append((before, after))
+    _check_pads(pads, cuts, auto_pad)
     y = y.pad(amounts)
     return y if b is None else y + on_axis(b, 1, y.ndim)
 

@@ -6,7 +6,7 @@ import argparse
 import functools
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 
 from uop_ir import UopError
 from uop_onnx.errors import InputError
+from uop_onnx.files import data_files
 from uop_onnx.graph import Port
 from uop_onnx.model import Model, load
 from uop_onnx.values import Array
@@ -66,18 +67,36 @@ def outputs_of(model: Model, inputs: Arrays) -> Arrays:
 def _from_files(model: Model, words: list[str]) -> Arrays:
     inputs: Arrays = {}
     for word in words:
-        name, path = word.split("=", 1) if "=" in word and not Path(word).exists() else ("", word)
+        name, path = _name_and_path(word)
+        free = [port.name for port in model.inputs if port.name not in inputs]
         if isinstance(found := _read(path), np.ndarray):
-            free = [port.name for port in model.inputs if port.name not in inputs]
-            if not (name or free):
-                raise InputError(f"the model has no input left for {path}")
-            found = {name or free[0]: found}
+            found = {name or "arr_0": found}
         elif name:
             raise InputError(f"{path} names its own arrays; leave out {name}=")
+        # These are the names that `np.savez` gives to arrays that have none.
+        if [*found] == [f"arr_{k}" for k in range(len(found))] and not found.keys() <= {*free}:
+            if len(found) > len(free):
+                raise InputError(f"the model has no input left for {path}")
+            found = dict(zip(free, found.values(), strict=False))
         if twice := inputs.keys() & found.keys():
             raise InputError(f"the input {min(twice)!r} is given twice")
         inputs |= found
     return inputs
+
+
+def _name_and_path(word: str) -> tuple[str, str]:
+    name, path = word.split("=", 1) if "=" in word and not Path(word).exists() else ("", word)
+    return name, path
+
+
+def check_unread(targets: Iterable[Path], args: argparse.Namespace) -> None:
+    """Refuse to write over the model, its external data, or a file of inputs."""
+    if not (existing := [path for path in targets if path.exists()]):
+        return
+    inputs = [Path(_name_and_path(word)[1]) for word in [*args.files, *args.input]]
+    for source in [args.model, *inputs, *data_files(args.model)]:
+        if source.exists() and any(map(source.samefile, existing)):
+            raise UopError(f"the output would replace {source}; choose another with -o")
 
 
 def _read(path: str) -> Array | Arrays:
@@ -93,11 +112,18 @@ def _random(
     model: Model, given: Arrays, words: list[str], usual: dict[str, int], rng: np.random.Generator
 ) -> Arrays:
     """Floats are standard normal. Others are 0 or 1, which suits token ids and masks alike."""
-    sizes: dict[Any, tuple[int, ...]] = {name: (n,) for name, n in usual.items()}
-    for port in model.inputs:
-        pairs = zip(port.shape or (), np.shape(given.get(port.name, 0)), strict=False)
+    sizes: dict[Any, tuple[int, ...]] = {}
+    asked = dict(_size(word, model) for word in words)
+    shapes = asked | {name: x.shape for name, x in given.items()}
+    for port in (port for port in model.inputs if port.name in shapes):
+        pairs = zip(port.shape or (), shapes[port.name], strict=False)
         sizes |= {name: (n,) for name, n in pairs if isinstance(name, str)}
-    sizes |= dict(_size(word, model) for word in words)
+        sizes[port.name] = shapes[port.name]
+    for name, size in asked.items():
+        if sizes.setdefault(name, size) != size:
+            found = ",".join(map(str, sizes[name]))
+            raise InputError(f"--size does not fit the inputs, which have {name}={found}")
+    sizes = {name: (n,) for name, n in usual.items()} | sizes
 
     def draw(port: Port) -> Array:
         if port.shape is None and port.name not in sizes:

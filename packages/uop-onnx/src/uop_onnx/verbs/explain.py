@@ -11,9 +11,8 @@ import sys
 from pathlib import Path
 
 import uop_ir
-from uop_ir import UopError
 from uop_onnx.model import Model
-from uop_onnx.verbs.common import Arrays, add_model_arguments, on_model, outputs_of
+from uop_onnx.verbs.common import Arrays, add_model_arguments, check_unread, on_model, outputs_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @on_model
 def run(model: Model, inputs: Arrays, args: argparse.Namespace) -> int:
     page = args.output or Path(f"{args.model.stem}.html")
-    if page.exists() and page.samefile(args.model):
-        raise UopError(f"the page would replace {args.model}; choose another with -o")
+    check_unread([page], args)
     with uop_ir.explain(page, title=args.model.name):
         outputs_of(model, inputs)
     print(f"wrote {page}", file=sys.stderr)

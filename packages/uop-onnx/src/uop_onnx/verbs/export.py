@@ -19,7 +19,7 @@ import uop_ir
 from uop_ir import UopError
 from uop_onnx.graph import Graph
 from uop_onnx.model import Model, graph_of
-from uop_onnx.verbs.common import Arrays, add_model_arguments, on_model, outputs_of
+from uop_onnx.verbs.common import Arrays, add_model_arguments, check_unread, on_model, outputs_of
 from uop_tensor import JitError, Size, Tensor, export
 
 
@@ -42,6 +42,8 @@ def run(model: Model, inputs: Arrays, args: argparse.Namespace) -> int:
     sizes = {name: _declared(name, values, model) for name, values in args.vary}
     if len(inputs) > len(model.inputs):
         raise UopError("export takes no value for an input that the model stores one for")
+    kinds = ("h", "c", "weights", "inputs", "outputs")
+    check_unread([args.output / f"{args.name}.{kind}" for kind in kinds], args)
     numerics: Any = args.numerics or ("exact" if _rounds(graph_of(model)) else None)
     with uop_ir.options(numerics=numerics):
         expected = outputs_of(model, inputs)

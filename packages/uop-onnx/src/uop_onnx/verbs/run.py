@@ -19,7 +19,7 @@ from uop_ir import UopError
 from uop_onnx.graph import Port
 from uop_onnx.model import Model
 from uop_onnx.values import Array, dtype_of
-from uop_onnx.verbs.common import Arrays, add_model_arguments, on_model, outputs_of
+from uop_onnx.verbs.common import Arrays, add_model_arguments, check_unread, on_model, outputs_of
 
 _MOST_PRINTED = 8
 
@@ -37,6 +37,9 @@ def run(model: Model, inputs: Arrays, args: argparse.Namespace) -> int:
         raise UopError(
             f"-o is {args.output}; for this model it must end in {' or '.join(suffixes)}"
         )
+    if args.output:
+        check_unread([args.output], args)
+        args.output.parent.mkdir(parents=True, exist_ok=True)
     outputs = outputs_of(model, inputs)
     for role, arrays in (("input", inputs), ("output", outputs)):
         for name, x in arrays.items():
