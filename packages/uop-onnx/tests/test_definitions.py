@@ -111,6 +111,12 @@ def test_the_nearest_element_is_that_of_onnx_runtime(opset, node, scale, places)
     assert model(np.arange(10, dtype=np.float32)).tolist() == places
 
 
+def test_a_tie_that_the_scale_misses_is_still_a_tie():
+    text = '(float[50] x) => (float[65] y) { y = Resize(x, "", s) }'
+    y = load(text, s=np.float32([1.3]))(np.arange(50, dtype=np.float32))
+    assert y.tolist()[19] == 14  # 19.5 / 1.3 - 0.5 is 14.5
+
+
 def test_resize_of_opset_10_rounds_each_axis_in_its_own_way():
     model = load(
         "(float[4, 2] x) => (float[2, 3] y) { y = Resize(x, s) }", 10, s=np.float32([0.6, 1.5])

@@ -50,7 +50,7 @@ def test_an_opset_from_the_future_is_refused():
         load("(float x) => (float y) { y = Relu(x) }", 99)
 
 
-def test_an_old_opset_is_converted():
+def test_an_old_opset_broadcasts_from_an_axis():
     add = "y = Add<broadcast = 1, axis = 0>(x, b)"
     model = load(f"(float[2, 3] x, float[2] b) => (float[2, 3] y) {{ {add} }}", 6)
     assert model(np.zeros((2, 3), np.float32), [1.0, 2]).tolist() == [[1] * 3, [2] * 3]

@@ -26,8 +26,13 @@ Coordinates = Literal[
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Taps = list[tuple[Tensor, Any]]  # for one axis: positions, and their weights
 
-_ROUNDINGS: dict[str, Any] = {"floor": np.floor, "round_prefer_ceil": lambda x: np.floor(x + 0.5)}
-_ROUNDINGS |= {"ceil": np.ceil, "round_prefer_floor": lambda x: np.ceil(x - 0.5)}
+_TIE = 1e-6  # a position so near to a half is a tie, which an inexact scale has moved
+_ROUNDINGS: dict[str, Any] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
+}
 
 
 def _cubic(distance: Any, a: float, is_near: bool) -> Any:
