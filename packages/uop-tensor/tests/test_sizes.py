@@ -227,3 +227,13 @@ def test_bits_do_not_depend_on_the_shapes_seen_before(name, numerics, forget):
         with compiles() as built:
             assert bits_of_step(name, 27) == alone
     assert bool(built) == (name == "kernel that changes")
+
+
+def test_a_tensor_with_as_many_channels_as_taps_is_not_taken_for_a_kernel():
+    with compiles() as built:
+        for n in (20, 23, 26, 22):
+            x = normal(n, 1, 3)
+            rows = Tensor(x).unsqueeze(0).permute(0, 3, 2, 1).reshape(1, 3, n)
+            right = (x[:-2] + x[1:-1] + x[2:]).transpose(1, 2, 0) / 3
+            np.testing.assert_allclose(rows.avg_pool1d(3, 1).numpy(), right, atol=1e-6)
+    assert len(built) == 2

@@ -234,8 +234,9 @@ def check_convolutions(uses: Collection[Use]) -> None:
     windows = {use.step.arg.size for use in uses if use.step.op in (Op.WINDOW, Op.FOLD)}
     for use in uses if windows else ():
         if use.step.op is Op.RESHAPE and _changing(use.sizes):
-            taps = use.src[0].sizes[2:]
-            if taps in windows and use.sizes[-2 * len(taps) :] == (*[1] * len(taps), *taps):
+            channels, taps = use.src[0].sizes[1:2], use.src[0].sizes[2:]
+            end = (*channels, *[1] * len(taps), *taps)
+            if taps in windows and use.sizes[-len(end) :] == end:
                 raise NoRuleError("a convolution's kernel cannot change its size")
         if use.step.op is Op.SHRINK and any(isinstance(x.literal, Symbol) for x in use.src[1:]):
             x = use.src[0].node
