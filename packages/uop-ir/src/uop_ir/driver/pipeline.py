@@ -33,7 +33,6 @@ from uop_ir.lower.empty import remove_empty_values
 from uop_ir.lower.faults import make_faults_explicit, secure_loops
 from uop_ir.lower.prefixes import lower_prefixes
 from uop_ir.lower.slices import join_slices
-from uop_ir.lower.sorting import shorten_sorts
 from uop_ir.lower.spared import spare_buffers
 from uop_ir.lower.updates import join_updates
 from uop_ir.lower.writes import isolate_lost_writes
@@ -57,6 +56,7 @@ from uop_ir.swap.verify import broke, verify_plan
 from uop_ir.walk import substitute, toposort, transform
 
 _SPARING_STAGES = ("simplifier", "kernelizer", "renderer", "runtime")
+_LOOPING_OPS = frozenset((Op.RANGE, Op.REDUCE, Op.REDUCE_PREFIX, Op.EXPAND))
 
 
 @contextlib.contextmanager
@@ -207,8 +207,12 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
 
         graph = lower_loops(graph)
     if Op.ARGSORT in present:
+        from uop_ir.lower.sorting import shorten_sorts  # It would bring the simplifier with it.
+
         graph = shorten_sorts(graph)
-    if context.opt and not is_foreign("kernelizer", settings()):
+    # The `.uir` language asks that a program of scalars alone get portable C with no loop.
+    stays_written = context.portable and present.isdisjoint(_LOOPING_OPS)
+    if context.opt and not (stays_written or is_foreign("kernelizer", settings())):
         written, graph = graph, _roll_up(graph, present, context)
         present = present if graph.roots == written.roots else _ops_in(graph.roots)
     if is_swapped("expander"):
