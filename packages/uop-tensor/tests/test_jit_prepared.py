@@ -47,15 +47,29 @@ def test_a_weight_that_another_step_updates_is_prepared_anew():
         update(), update()
 
 
-def test_few_rows_share_one_turned_matrix(runs):
-    matrix = randn(256, 288)
-    w = Tensor(matrix)
-    f = jit(lambda x: x @ w)
+@pytest.mark.parametrize(("columns", "transposed"), [(288, False), (288, True), (291, False)])
+def test_few_rows_share_one_packed_matrix(runs, columns, transposed):
+    matrix = randn(256, columns)
+    w = Tensor(matrix.T.copy() if transposed else matrix)
+
+    def product(x):
+        return x @ (w.T if transposed else w)
+
+    f = jit(product)
     for rows, plans in [(3, 2), (3, 1), (5, 1), (1, 1)]:
         x = randn(rows, 256)
         y, found = count(runs, lambda x=x: f(Tensor(x)))
         assert found == plans
         np.testing.assert_allclose(y, x @ matrix, atol=1e-4)
+        assert y.tobytes() == product(Tensor(x)).numpy().tobytes()
+
+
+def test_a_matrix_that_is_summed_both_ways_stays_as_it_is(runs):
+    matrix, x = randn(256, 256), randn(3, 256)
+    w = Tensor(matrix)
+    y, plans = count(runs, lambda: jit(lambda x: x @ w + x @ w.T)(Tensor(x)))
+    assert plans == 1
+    np.testing.assert_allclose(y, x @ matrix + x @ matrix.T, atol=1e-4)
 
 
 def test_a_result_keeps_its_gradient():
@@ -65,7 +79,7 @@ def test_a_result_keeps_its_gradient():
 
 
 def test_nothing_is_prepared_that_is_in_order_or_would_take_much_memory(runs, monkeypatch):
-    w, narrow, x = Tensor(randn(256, 256)), Tensor(np.ones(256, np.uint8)), Tensor(randn(3, 256))
+    w, narrow, x = Tensor(randn(257, 257)), Tensor(np.ones(257, np.uint8)), Tensor(randn(3, 257))
     assert count(runs, lambda: jit(lambda x: x @ w.T + narrow.float() * 2)(x))[1] == 1
     monkeypatch.setattr(prepared, "MOST_BYTES", 1000)
     assert count(runs, lambda: jit(lambda x: x @ w + x @ (w * 2))(x))[1] == 1

@@ -87,7 +87,8 @@ def apply(build: Callable[..., UOp], operands: Sequence[H], *settings: Hashable)
         if (trace := state.trace) is None:
             result: H = wrap(apply_to_values(build, [x._value for x in operands], settings))
         else:
-            result = wrap(trace.precision.apply(build, [*map(value_of, operands)], settings))
+            src = [*map(value_of, operands)]
+            result = wrap(unwatched(trace.precision.apply, build, src, settings))
     except AttributeError:
         if not (strangers := [x for x in operands if not isinstance(x, Handle)]):
             raise

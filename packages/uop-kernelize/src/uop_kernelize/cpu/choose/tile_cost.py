@@ -20,6 +20,7 @@ from uop_kernelize.nests.access import strides
 from uop_kernelize.nests.cost import ceil_div, expression_cost, round_up
 from uop_kernelize.nests.nest import extent, volume
 from uop_kernelize.nests.product import Side
+from uop_kernelize.nests.reshaping import axis_limits
 
 
 class Costs(NamedTuple):
@@ -110,6 +111,9 @@ class Model:
         self.row_side, self.panel_side = work.product.facing(lane)
         self.row_sizes = tuple(map(extent, self.row_side.axes_in_memory_order))
         self.rows, self.columns = math.prod(self.row_sizes), extent(lane)
+        limited = axis_limits(nest).keys()  # these axes get their lengths at run time
+        self.open_rows = not limited.isdisjoint(self.row_side.axes)
+        self.open_columns = lane in limited
         self.terms = volume(nest.fold_axes)
         self.batch = volume(nest.axes) // (self.rows * self.columns)
         self.itemsize = max(nest.total.dtype.itemsize, 4)
@@ -182,7 +186,10 @@ class Model:
         tile += self.inner_loops * self.costs.inner_loop
         panel_vector = self._fetch_panel(depth, width) + pack_panel * self.packing
         row_vector = self._fetch_rows(depth, pack_rows, turn_rows)
-        cycles = tiles * panels * tile
+        # Of a length that comes at run time, half is used, and half a step is wasted, on average.
+        down = height / blocking.rows + 1 / row_blocks if self.open_rows else tiles
+        across = width / span + 1 / column_blocks if self.open_columns else panels
+        cycles = down * across * tile
         cycles += panels * blocking.vectors * self.terms * panel_vector
         cycles += height * (self.terms * row_vector + width * self.finishing) / self.lanes
         if column_blocks > 1:  # each row of each result then starts with a miss

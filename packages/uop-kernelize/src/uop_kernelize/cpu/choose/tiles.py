@@ -224,6 +224,10 @@ def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
         rows = model.columns <= FEW_USES // 2 and _runs_are_cold(model.row_side, model)
         panel = model.rows <= FEW_USES and _runs_are_cold(model.panel_side, model)
         tiles = replace(tiles, prefetch_rows=rows, prefetch_panel=panel and not tiles.strips)
+    if not tiles.pack_panel and model.panel_stride == tiles.vectors * model.lanes * model.itemsize:
+        # The panels lie one after another, as those of a prepared weight do.
+        cold = any(may_be_cold(view.memory, model.target) for view in model.panel_side.views)
+        return replace(tiles, prefetch_panel=cold)
     views = model.panel_side.views if sliced else model.work.nest.finishing_views
     lane, layouts = model.lane, model.work.layouts
     contiguous = (v for v in views if strides(v).get(lane) == 1 or layouts.layout_for(v, lane))

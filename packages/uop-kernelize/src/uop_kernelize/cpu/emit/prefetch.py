@@ -32,9 +32,11 @@ def fetch_operands(cut: Cut, schedule: Tiles, term_index: Index, target: Target)
         return []
     hints = []
     for view in views_in(*cut.panel_operands) if schedule.prefetch_panel else ():
-        if strides(view).get(cut.column) == 1 and is_worth_prefetching(view.memory, target):
+        if not may_be_cold(view.memory, target):
+            continue
+        if strides(view).get(cut.column) == 1:
             hints += _next_slice(cut, view)
-        elif may_be_cold(view.memory, target):  # the tiles share out the next panel's columns
+        else:  # the tiles share out the next panel's columns
             share = ceil_div(cut.span, extent(cut.tile))
             first = (cut.panel + 1) * cut.span + cut.tile * share
             hints += _streams(cut, view, cut.column, first, share)

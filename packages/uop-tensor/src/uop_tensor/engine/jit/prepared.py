@@ -1,10 +1,9 @@
 """Do once what a step would do on every call with weights that it leaves alone.
 
     (conv(x) - mean) * ((var + eps).rsqrt() * gain)   ->   (conv(x) - mean) * scale
-    few_rows @ w                                      ->   few_rows @ turned.T
+    few_rows @ w                                      ->   few_rows @ from_panels(panels)
 
-`scale` and `turned` come from a plan of their own, which runs again whenever a weight has changed.
-A few rows run through `turned` in long streams, where they would take `w` in short pieces.
+`scale` and `panels` come from a plan of their own, which runs again whenever a weight has changed.
 """
 
 from __future__ import annotations
@@ -18,10 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from uop_ir import ELEMENTWISE_OPS, Op, UOp, dtypes, toposort
+from uop_ir import ELEMENTWISE_OPS, Op, dtypes, toposort
 from uop_tensor.engine.cache import spelling
+from uop_tensor.engine.jit.panels import from_panels, in_panels, worth_packing
 from uop_tensor.engine.memory import Block
-from uop_tensor.engine.record import interned
 from uop_tensor.engine.run import array_of, find_step
 from uop_tensor.engine.value import Recipe, Value, Walk
 
@@ -30,10 +29,6 @@ if TYPE_CHECKING:
 
 # What is prepared is kept beside the weights, so one step may have no more than this.
 MOST_BYTES = 64 << 20
-# A matrix of fewer bytes stays in the cache, where its order hardly matters.
-LARGE_MATRIX = 256 << 10
-# One row streams through a matrix in either order. With more than these, packing it costs little.
-FEW_ROWS = range(2, 65)
 
 _VIEWS = frozenset((Op.CONST, Op.PARAM, Op.DETACH, Op.RESHAPE, Op.PERMUTE, Op.EXPAND))
 _ARITHMETIC = ELEMENTWISE_OPS | {Op.REDUCE}
@@ -86,13 +81,14 @@ def prepare(
         return walk, None
     recipes: dict[Value, Value] = {}
     stand_ins: dict[Value, Value] = {}
-    room, order = MOST_BYTES, walk.in_order()
-    for value in (*_computed_from(weights, walk, order), *_worth_turning(weights, walk)):
+    room, order, packed = MOST_BYTES, walk.in_order(), worth_packing(weights, walk)
+    for value in (*_computed_from(weights, walk, order), *packed):
         if _bytes(value) <= room:
             room -= _bytes(value)
-            recipe = _turned(value) if value in weights else value
+            axis = packed.get(value)
+            recipe = value if axis is None else in_panels(value, axis)
             recipes[placeholder := Value(recipe.type)] = recipe
-            stand_ins[value] = _turned(placeholder) if value in weights else placeholder
+            stand_ins[value] = placeholder if axis is None else from_panels(placeholder, axis)
     if not recipes:
         return walk, None
     for value in order:
@@ -127,51 +123,6 @@ def _ops_of(recipe: Recipe | int | None) -> frozenset[Op]:
     """The ops in a recipe, if it has one output."""
     nodes = toposort(recipe.outputs) if isinstance(recipe, Recipe) and not recipe.types[1:] else ()
     return frozenset(node.op for node in nodes)
-
-
-def _worth_turning(weights: Mapping[Value, int], walk: Walk) -> list[Value]:
-    """The large matrices that are used only in products of a few rows with their columns."""
-    matrices = (x for x in walk.inputs if x in weights and len(x.type[1]) == 2)
-    found = {x: None for x in matrices if x.type[0] is dtypes.f32 and _bytes(x) >= LARGE_MATRIX}
-    for value, src in walk.edges.items() if found else ():
-        for k, x in enumerate(src):
-            if x in found and not (isinstance(value.op, Recipe) and _sums_columns(value.op, k)):
-                del found[x]
-    return [x for x in found if x not in walk.roots]
-
-
-@lru_cache(maxsize=4096)
-def _sums_columns(recipe: Recipe, k: int) -> bool:
-    """Whether the recipe multiplies a few rows by the columns of its operand number k."""
-    for node in toposort(recipe.outputs):
-        if node.op is Op.REDUCE and node.arg.pop == 1:
-            product, axis = _behind_views(node.src[0], 0)
-            for factor in product.src if product.op is Op.MUL else ():
-                if _behind_views(factor, axis) == (recipe.params[k], 0):
-                    return factor.size // recipe.params[k].size in FEW_ROWS
-    return False
-
-
-def _behind_views(x: UOp, axis: int) -> tuple[UOp, int]:
-    """What `x` rearranges or repeats, and which of its axes is x's `axis`."""
-    while x.op in (Op.PERMUTE, Op.EXPAND, Op.RESHAPE) and x.src[0].shape:
-        shape = x.src[0].shape
-        if x.op is Op.PERMUTE:
-            axis = x.arg[axis]
-        elif x.op is Op.RESHAPE:
-            place = (math.prod(x.shape[:axis]), x.shape[axis])
-            same = [k for k, size in enumerate(shape) if (math.prod(shape[:k]), size) == place]
-            if not same:
-                break
-            axis = same[0]
-        x = x.src[0]
-    return x, axis
-
-
-def _turned(matrix: Value) -> Value:
-    param = UOp.param(0, *matrix.type)
-    recipe = interned([param], [param.permute((1, 0))])
-    return Value(recipe.types[0], recipe, (matrix,))
 
 
 def _bytes(value: Value) -> int:
