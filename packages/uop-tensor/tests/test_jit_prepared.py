@@ -64,6 +64,25 @@ def test_few_rows_share_one_packed_matrix(runs, columns, transposed):
         assert y.tobytes() == product(Tensor(x)).numpy().tobytes()
 
 
+@pytest.mark.parametrize(
+    ("image", "kernel", "groups", "plans"),
+    [
+        ((1, 128, 5, 6), (32, 128, 3, 2), 1, 2),
+        ((64, 21), (16, 64, 5), 1, 2),
+        ((1, 64, 5, 6), (24, 64, 3, 3), 1, 1),
+        ((1, 128, 5, 6), (32, 64, 3, 3), 2, 1),
+    ],
+)
+def test_a_convolution_has_the_same_bits_with_its_kernel_packed(runs, image, kernel, groups, plans):
+    x, w = Tensor(randn(*image)), Tensor(randn(*kernel))
+
+    def convolve(x):
+        return (x.conv2d if len(kernel) == 4 else x.conv1d)(w, padding=1, groups=groups)
+
+    y, found = count(runs, lambda: jit(convolve)(x))
+    assert found == plans and y.tobytes() == convolve(x).numpy().tobytes()
+
+
 def test_a_matrix_that_is_summed_both_ways_stays_as_it_is(runs):
     matrix, x = randn(256, 256), randn(3, 256)
     w = Tensor(matrix)

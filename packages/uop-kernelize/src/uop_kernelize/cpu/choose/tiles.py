@@ -227,7 +227,7 @@ def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
     if not tiles.pack_panel and model.panel_stride == tiles.vectors * model.lanes * model.itemsize:
         # The panels lie one after another, as those of a prepared weight do.
         cold = any(may_be_cold(view.memory, model.target) for view in model.panel_side.views)
-        return replace(tiles, prefetch_panel=cold)
+        return replace(tiles, prefetch_panel=cold and len(model.fold_order) == 1)
     views = model.panel_side.views if sliced else model.work.nest.finishing_views
     lane, layouts = model.lane, model.work.layouts
     contiguous = (v for v in views if strides(v).get(lane) == 1 or layouts.layout_for(v, lane))

@@ -4,6 +4,7 @@
 
 A tile of the product takes 16 columns for each k in turn. In `panels` those are one long stream, so
 the product need not copy them first. With few rows, that copy would take as long as the sums.
+A convolution's kernel is such a matrix too, with a column for each output channel.
 """
 
 from __future__ import annotations
@@ -23,14 +24,15 @@ LARGE_MATRIX = 64 << 10
 FEW_ROWS = range(2, 65)
 # The f32 columns in a cache line. Where they do not divide a matrix, each column is a panel.
 PANEL_WIDTH = 16
+# A convolution packs its kernel again for each block of places, so it gains up to this many.
+FEW_PLACES = 8192
+# Our kernelizer sums channels in blocks of this many. Any other order would only be slower.
+CHANNEL_BLOCK = 64
 
 
 def worth_packing(weights: Container[Value], walk: Walk) -> dict[Value, int]:
     """The large matrices that only multiply a few rows, each with the axis that is summed."""
-    matrices = (x for x in walk.inputs if x in weights and len(x.type[1]) == 2)
-    large = [
-        x for x in matrices if x.type[0] is dtypes.f32 and math.prod(x.type[1]) >= LARGE_MATRIX
-    ]
+    large = [x for x in walk.inputs if x in weights and _is_large(x)]
     uses: dict[Value, list[tuple[Value, int]]] = defaultdict(list)
     for value, src in walk.edges.items() if large else ():
         for k, x in enumerate(src):
@@ -53,6 +55,15 @@ def worth_packing(weights: Container[Value], walk: Walk) -> dict[Value, int]:
     return {x: axis for x, axis in found.items() if axis == 0 or x.type[1][0] % PANEL_WIDTH == 0}
 
 
+def _is_large(x: Value) -> bool:
+    dtype, shape = x.type
+    if 0 in shape:
+        return False
+    if len(shape) > 2:  # a kernel with several taps, and whole blocks of channels
+        return dtype is dtypes.f32 and shape[1] % CHANNEL_BLOCK == 0 and math.prod(shape[2:]) > 1
+    return dtype is dtypes.f32 and len(shape) == 2 and math.prod(shape) >= LARGE_MATRIX
+
+
 def in_panels(matrix: Value, axis: int) -> Value:
     return apply_to_values(_cut, [matrix], (axis,))
 
@@ -63,6 +74,10 @@ def from_panels(panels: Value, axis: int) -> Value:
 
 
 def _cut(matrix: UOp, axis: int) -> UOp:
+    if len(matrix.shape) > 2:
+        outputs, channels, *taps = matrix.shape
+        blocks = (outputs // PANEL_WIDTH, PANEL_WIDTH, channels // CHANNEL_BLOCK, CHANNEL_BLOCK)
+        return matrix.reshape((*blocks, *taps)).permute((0, 2, *range(4, 4 + len(taps)), 3, 1))
     terms, columns = matrix.shape[axis], matrix.shape[1 - axis]
     width = 1 if columns % PANEL_WIDTH else PANEL_WIDTH
     by_columns = matrix.permute((1 - axis, axis))
@@ -70,6 +85,10 @@ def _cut(matrix: UOp, axis: int) -> UOp:
 
 
 def _joined(panels: UOp, axis: int) -> UOp:
+    if (rank := len(panels.shape)) > 3:
+        count, blocks, *taps, block, width = panels.shape
+        kernel = panels.permute((0, rank - 1, 1, rank - 2, *range(2, rank - 2)))
+        return kernel.reshape((count * width, blocks * block, *taps))
     count, terms, width = panels.shape
     return panels.permute((0, 2, 1)).reshape((count * width, terms)).permute((1 - axis, axis))
 
@@ -83,7 +102,13 @@ def _transposes(recipe: Recipe) -> bool:
 @lru_cache(maxsize=4096)
 def _axis_in_product(recipe: Recipe, k: int) -> int | None:
     """The axis of operand number k that is summed, if the recipe multiplies a few rows by it."""
-    for node in toposort(recipe.outputs):
+    nodes, shape = toposort(recipe.outputs), recipe.params[k].shape
+    if len(shape) > 2:
+        windows = [u for u in nodes if u.op is Op.WINDOW and u.arg.size == shape[2:]]
+        channels = [u.src[0].shape[1 - len(shape) :][0] for u in windows]
+        places = recipe.outputs[0].size // shape[0]
+        return 1 if k == 1 and channels == [shape[1]] and places <= FEW_PLACES else None
+    for node in nodes:
         if node.op is Op.REDUCE and node.arg.pop == 1:
             product, axis = _behind_views(node.src[0], 0)
             for factor in product.src if product.op is Op.MUL else ():
