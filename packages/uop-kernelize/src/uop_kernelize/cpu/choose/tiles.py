@@ -146,10 +146,12 @@ def _register_tiles(model: Model) -> Iterator[tuple[int, int]]:
     """Rows and vectors, such that the totals, a row of the panel and some spares are registers.
 
     One spare holds a row's scalar, and one its product. A longer term, such as a squared
-    difference, needs a third, or the C compiler keeps a total in memory and halves the speed.
+    difference, needs a third, or the C compiler keeps a total in memory and halves the speed. So
+    does a product of integers, which is made apart from its addition.
     """
     term, product = model.work.nest.roots[-1], model.work.product
-    spares = 2 if all(any(x in side.operands for side in product.sides) for x in term.src) else 3
+    is_plain = all(any(x in side.operands for side in product.sides) for x in term.src)
+    spares = 2 if is_plain and term.dtype.is_float else 3
     registers, operands = model.target.registers, len(model.panel_side.operands)
     for vectors in range(1, min(ceil_div(model.columns, model.lanes), MOST_VECTORS) + 1):
         most = max(min((registers - spares) // vectors - operands, MOST_ROWS, model.rows), 1)
