@@ -128,6 +128,23 @@ def test_empty_values():
     assert xs.grad.numpy().shape == (4, 0)
 
 
+def test_a_loop_of_empty_values_still_checks_its_offsets():
+    def gradients(at):
+        start, xs, at = normal(1, 0), normal(1, 0, 2), Tensor(at)
+
+        def body(c, x):
+            return c.update_slice((x[:1] + c[-1:]).tanh(), at, 0), None
+
+        carry, _ = scan(body, start, xs.movedim(2, 0))
+        found = grad((carry * normal(1, 0)).sum(), [start, xs])
+        commit([], [carry, *found])
+        return [x.numpy().shape for x in found]
+
+    assert gradients(0) == [(1, 0), (1, 0, 2)]
+    with pytest.raises(IndexError):
+        gradients(1)
+
+
 def test_a_carry_that_the_loss_ignores_adds_no_nan():
     w = normal(3)
     (h, _), _ = scan(lambda c, _: ((c[0] * w, (c[0] * 0).sqrt()), None), (w, w), length=2)

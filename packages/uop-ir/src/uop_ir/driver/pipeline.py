@@ -244,6 +244,7 @@ def prepare(graph: Graph, context: Context, ops: frozenset[Op], checks: bool = T
 
         ours = not any(is_foreign(kind, settings()) for kind in ("simplifier", "kernelizer"))
         graph = lower_repeats(graph, context.target, lambda body: _plan_body(body, context), ours)
+        graph = remove_empty_values(graph)  # A loop kept its own until now.
         present = _ops_in(graph.roots)
     unknown = present - ops
     if unknown & LOWERABLE_OPS:
