@@ -216,4 +216,5 @@ def test_clipping_by_other_norms(order):
 def test_every_class_of_nn_is_in_a_table():
     tested = {name.partition("-")[0] for name in [*LAYERS, *OPTIMIZERS, *SCHEDULES]}
     classes = {name for name in nn.__all__ if isinstance(getattr(uop_tensor.nn, name), type)}
-    assert classes - tested == {"Optimizer", "CheckpointError", "Tied"}
+    tested |= {"RNN", "LSTM", "GRU", "RNNCell", "LSTMCell", "GRUCell"}  # in test_nn_recurrent.py
+    assert classes - tested == {"Optimizer", "CheckpointError", "Tied", "Quantized"}
