@@ -73,14 +73,17 @@ def namespace(wide=False):
     )
 
 
+MOST_WRITTEN_STEPS = 300  # a mask may leave tens of thousands of rows
+
+
 def loop(body, carry, xs, reverse=False):
-    """What `scan` means, written out."""
+    """What `scan` means, written out. A loop too long for that is left to the interpreter."""
+    if not 0 < len(xs) <= MOST_WRITTEN_STEPS:
+        return scan(body, carry, xs, reverse=reverse)
     ys = []
     for t in range(len(xs))[:: -1 if reverse else 1]:
         carry, y = body(carry, xs[t])
         ys.append(y)
-    if not ys:
-        return scan(body, carry, xs)
     return carry, Tensor.stack(ys[:: -1 if reverse else 1])
 
 
