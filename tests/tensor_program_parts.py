@@ -57,7 +57,10 @@ class Program:
         params = [t for t in tensors if t.requires_grad] if self.loss else []
         for t in params:
             t.grad = None
-        if params:
+        if params and wide and not names[self.loss].requires_grad:
+            for t in params:  # written out, a scan of one step may not reach them at all
+                t.grad = t.detach().zeros_like()
+        elif params:
             names[self.loss].backward(params)
         with no_grad():
             state = [eval(text, names) for text in self.updates.values()]
