@@ -117,10 +117,7 @@ def _tiles(schedule: Tiles, work: Problem) -> Reasons:
         yield "a strip is finished in one go, so with `strips` the `depth` is the whole fold"
     if schedule.turn_rows and not schedule.pack_rows:
         yield "rows are turned as they are packed, so `turn_rows` needs `pack_rows`"
-    written_out = 1
-    if schedule.unroll and len(terms) > 1:
-        rows, _ = work.product.facing(work.axis(schedule.lane))
-        written_out = work.sizes[work.name(work.fold_order(rows)[-1])]
+    written_out = terms[-1] if schedule.unroll and len(terms) > 1 else 1
     yield from _unrolls(schedule.rows * schedule.vectors * written_out)
 
 

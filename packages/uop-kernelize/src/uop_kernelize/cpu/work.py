@@ -10,7 +10,7 @@ from uop_kernelize.cpu.layout import Layouts
 from uop_kernelize.nests.access import strides
 from uop_kernelize.nests.nest import Nest, extent
 from uop_kernelize.nests.order import Way
-from uop_kernelize.nests.product import Product, Side
+from uop_kernelize.nests.product import Product
 
 
 class Work:
@@ -126,11 +126,6 @@ class Problem(Work):
         found = Product.of(self.nest)
         assert found is not None, "only a contraction has sides"
         return found
-
-    def fold_order(self, rows: Side) -> list[UOp]:
-        """A contraction's fold axes, in the order that its rows have them, if that is allowed."""
-        axes = self.nest.fold_axes
-        return list(axes)
 
     def name(self, axis: UOp) -> str:
         return self._names[axis]

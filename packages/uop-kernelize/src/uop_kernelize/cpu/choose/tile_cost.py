@@ -121,8 +121,8 @@ class Model:
         self.transposing = math.log2(max(self.lanes, 2))  # rounds of shuffles, in a square
         self.line, self.l2 = target.line_bytes, l2_room(target)
 
-        self.fold_order = work.fold_order(self.row_side)
-        innermost = extent(self.fold_order[-1])
+        self.fold_axes = nest.fold_axes
+        innermost = extent(self.fold_axes[-1])
         self.inner_loops = 0 if innermost <= UNROLLED_TERMS else self.terms // innermost - 1
         self.panel_stride = self._bytes_between_terms(self.panel_side)
         self.row_stride = self._bytes_between_terms(self.row_side)
@@ -144,14 +144,14 @@ class Model:
         return self.panel_stride % L1_WAY_BYTES == 0
 
     def _bytes_between_terms(self, side: Side) -> int:
-        steps = (abs(strides(view).get(self.fold_order[-1], 0)) for view in side.views)
+        steps = (abs(strides(view).get(self.fold_axes[-1], 0)) for view in side.views)
         return max(steps, default=0) * self.itemsize
 
     def _shuffling(self) -> float:
         """The cycles to put a vector of the panel together, if it is not contiguous."""
         moves = list(map(strides, self.panel_side.views))
         cost = access_cost(moves, self.lane, self.target, self.work.nest.fold_axes)
-        along_terms = all(1 in map(move.get, self.fold_order) for move in moves)
+        along_terms = all(1 in map(move.get, self.fold_axes) for move in moves)
         in_squares = along_terms and self.terms >= self.lanes
         return self.transposing * len(moves) if in_squares and cost else cost
 

@@ -161,7 +161,7 @@ def _register_tiles(model: Model) -> Iterator[tuple[int, int]]:
 
 def _as_schedule(option: Option, cores: int) -> Tiles:
     model, blocking, estimate = option
-    sizes = list(map(extent, model.fold_order))
+    sizes = list(map(extent, model.fold_axes))
     cut, _ = box_shape(sizes, blocking.depth)
     loops_in_tile = len(sizes) - max(cut, 0)
     return Tiles(
@@ -222,14 +222,14 @@ def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
     """A sum in one slice fetches its results' memory, and one in several fetches its next panel."""
     assert tiles.height and tiles.width and tiles.depth
     height, width, sliced = tiles.height, tiles.width, tiles.depth < model.terms
-    if model.terms * model.itemsize <= SHORT_RUN and not sliced and len(model.fold_order) == 1:
+    if model.terms * model.itemsize <= SHORT_RUN and not sliced and len(model.fold_axes) == 1:
         rows = model.columns <= FEW_USES // 2 and _runs_are_cold(model.row_side, model)
         panel = model.rows <= FEW_USES and _runs_are_cold(model.panel_side, model)
         tiles = replace(tiles, prefetch_rows=rows, prefetch_panel=panel and not tiles.strips)
     if not tiles.pack_panel and model.panel_stride == tiles.vectors * model.lanes * model.itemsize:
         # The panels lie one after another, as those of a prepared weight do.
         cold = any(may_be_cold(view.memory, model.target) for view in model.panel_side.views)
-        return replace(tiles, prefetch_panel=cold and len(model.fold_order) == 1)
+        return replace(tiles, prefetch_panel=cold and len(model.fold_axes) == 1)
     views = model.panel_side.views if sliced else model.work.nest.finishing_views
     lane, layouts = model.lane, model.work.layouts
     contiguous = (v for v in views if strides(v).get(lane) == 1 or layouts.layout_for(v, lane))
@@ -245,5 +245,5 @@ def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
 
 def _runs_are_cold(side: Side, model: Model) -> bool:
     """Whether a side is a large array that has each output's terms side by side."""
-    runs = (view for view in side.views if strides(view).get(model.fold_order[-1]) == 1)
+    runs = (view for view in side.views if strides(view).get(model.fold_axes[-1]) == 1)
     return model.terms > SHALLOW and any(may_be_cold(view.memory, model.target) for view in runs)
