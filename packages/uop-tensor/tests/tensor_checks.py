@@ -7,9 +7,12 @@ import contextlib
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import uop_ir
 from uop_tensor import Tensor
+from uop_tensor.engine import run
+from uop_tensor.engine.cache import Cache
 
 nan, inf = float("nan"), float("inf")
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
@@ -59,3 +62,15 @@ def compiles():
         uop_ir, "compile", lambda *a, **k: built.append(real(*a, **k)) or built[-1]
     ):
         yield built
+
+
+@pytest.fixture(autouse=True)
+def forget(monkeypatch):
+    """Each test starts, and `forget()` starts again, as a process that has seen no shape."""
+
+    def forget():
+        monkeypatch.setattr(run, "families", Cache(256))
+        monkeypatch.setattr(run.steps, "variants", Cache(256))
+
+    forget()
+    return forget

@@ -4,25 +4,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import tensor_checks
 from tensor_checks import close, compiles, same
 
 import uop_ir
 from uop_tensor import Tensor, jit, nn
-from uop_tensor.engine import run
-from uop_tensor.engine.cache import Cache
 from uop_tensor.engine.sizes.family import STEADY_CALLS
 
-
-@pytest.fixture(autouse=True)
-def forget(monkeypatch):
-    """Each test starts, and `forget()` starts again, as a process that has seen no shape."""
-
-    def forget():
-        monkeypatch.setattr(run, "families", Cache(256))
-        monkeypatch.setattr(run.steps, "variants", Cache(256))
-
-    forget()
-    return forget
+forget = tensor_checks.forget  # a fixture that every test here uses
 
 
 def normal(*shape):

@@ -2,22 +2,13 @@
 
 import numpy as np
 import pytest
+import tensor_checks
 from tensor_checks import compiles
 
 import uop_ir
 from uop_tensor import Tensor, grad, jit, nn, scan
-from uop_tensor.engine import run
-from uop_tensor.engine.cache import Cache
 
-
-@pytest.fixture(autouse=True)
-def forget(monkeypatch):
-    def forget():
-        monkeypatch.setattr(run, "families", Cache(256))
-        monkeypatch.setattr(run.steps, "variants", Cache(256))
-
-    forget()
-    return forget
+forget = tensor_checks.forget  # a fixture that every test here uses
 
 
 def normal(*shape):
