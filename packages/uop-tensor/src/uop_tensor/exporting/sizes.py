@@ -212,7 +212,7 @@ def _shared_graph(record: Record, cases: list[_Case]) -> _Shared:
     ]
     if not fits[0]:
         return alone
-    results = [y.node.prefix(room.lengths(y.sizes)) for y in outputs]
+    results = [room.true_part(y) for y in outputs]
     served = list(itertools.compress(cases, fits))
     return _Shared([*(x.node for x in inputs), row], results, table[fits], served)
 

@@ -82,7 +82,7 @@ class PaddedPlan:
         room = self._room = Room(table, values, choose, top, pattern.first_values)
         inputs, outputs = padded_graph(walk, operands, sizes, room)
         self.inputs = [*(x.node for x in inputs), table]
-        self.outputs = [y.node.prefix(room.lengths(y.sizes)) for y in outputs]
+        self.outputs = [room.true_part(y) for y in outputs]
         self.bytes = max(x.size * x.dtype.itemsize for x in (*self.inputs, *self.outputs))
         held = room.capacities
         self._sized = np.array([x.index for x in held], np.intp)

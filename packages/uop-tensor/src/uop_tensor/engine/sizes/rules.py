@@ -300,7 +300,7 @@ def _result(room: Room, use: Use) -> UOp:
 
 
 def _true_part(room: Room, x: Padded) -> UOp:
-    return x.node if x.node.op is Op.PARAM else x.node.prefix(room.lengths(x.sizes))
+    return x.node if x.node.op is Op.PARAM else room.true_part(x)
 
 
 _RULES: dict[Op, Callable[[Room, Use], UOp]] = {
