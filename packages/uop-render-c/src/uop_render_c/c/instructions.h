@@ -53,7 +53,9 @@ UOP_INLINE i32x8 dot_i16_i32x8(i32x8 a, i32x8 b, i32x8 c) {
 }
 #elif defined(__AVX2__)
 UOP_INLINE i32x8 dot_i16_i32x8(i32x8 a, i32x8 b, i32x8 c) {
-  return (i32x8)((u32x8)c + (u32x8)__builtin_ia32_pmaddwd256((i16x16)a, (i16x16)b));
+  i32x8 pairs; /* With a builtin, GCC would load a tile's operands again for each of its rows. */
+  __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(c), "=x"(pairs) : "x"(a), "x"(b));
+  return c;
 }
 
 #if defined(__AVX512VNNI__)
