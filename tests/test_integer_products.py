@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import uop_ir
-from uop_ir import DOT_OPS, Graph, dtypes
+from uop_ir import DOT_OPS, Graph, Op, dtypes
 from uop_tensor import Tensor
 
 
@@ -29,6 +29,20 @@ def test_a_product_is_exact_and_wraps(left, right):
     used, listed = dots_in(y)
     assert bool(used) == bool(listed) or left.itemsize == 2
     assert np.array_equal(y.numpy(), (a @ b).astype(np.int32))
+
+
+def test_weights_of_half_the_range_are_exact():
+    a, b = extremes(dtypes.u8, 13, 67), extremes(dtypes.i8, 67, 35).clip(-64, 64)
+    y = Tensor(a, dtypes.u8).int() @ Tensor(b, dtypes.i8).maximum(-64).minimum(64).int()
+    used, listed = dots_in(y)
+    assert (Op.DOT_SATURATING in used) == (Op.DOT_SATURATING in listed)
+    assert np.array_equal(y.numpy(), a @ b)
+
+
+def test_a_sum_that_is_asked_for_in_i32_wraps():
+    x = extremes(dtypes.i32, 5, 77)
+    y = Tensor(x, dtypes.i32).sum(1, dtype=dtypes.i32)
+    assert y.dtype is dtypes.i32 and np.array_equal(y.numpy(), x.sum(1).astype(np.int32))
 
 
 def test_a_padded_convolution_with_a_zero_point_is_exact():

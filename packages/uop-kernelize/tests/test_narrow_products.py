@@ -61,6 +61,16 @@ def test_a_product_takes_the_best_dot_that_is_exact(left, right, listed, used):
     assert ops_in(plan) & DOT_OPS.keys() == {used} - {None}
 
 
+@pytest.mark.parametrize(
+    "left, most, used",
+    [("u8", 64, Op.DOT_SATURATING), ("i8", 64, Op.DOT_SATURATING), ("u8", 65, I16)],
+)
+def test_a_dot_that_can_saturate_is_taken_only_where_it_will_not(left, most, used):
+    small = ints("i8", 43, 9).maximum(-most).apply(Op.MIN, most)
+    plan = check(matmul(ints(left, 5, 43), small), context=listing(I16, Op.DOT_SATURATING))
+    assert ops_in(plan) & DOT_OPS.keys() == {used}
+
+
 def test_zero_points_batches_and_convolutions():
     moved = ints("u8", 4, 8) - broadcast(ints("u8", 1), (4, 8))
     for y, used in [

@@ -181,3 +181,19 @@ def test_the_standard_interface():
     assert not backend.is_compatible(proto("(uint64 x) => (uint64 y) { y = Identity(x) }"))
     with pytest.raises(NotImplementedError, match="CUDA"):
         backend.prepare(network(), "CUDA")
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, jit], ids=["plain", "jit"])
+def test_weights_of_half_the_range_may_be_given_the_whole(wrap):
+    text = "(uint8[8, 64] x) => (int32[8, 32] y) { y = MatMulInteger(x, w) }"
+    x, w = np.full((8, 64), 255, np.uint8), np.tile(np.int8([64, -64]), (64, 16))
+    model = load(text, w=w)
+    run = wrap(model)
+    listed = uop_ir.Op.DOT_SATURATING in uop_ir.make_plan(uop_ir.Graph.of([], []))[1].target.ops
+    for weights in (w, np.where(w > 0, 127, -128).astype(np.int8), w // 2):
+        model.weights["w"].assign(Tensor(weights, dtypes.i8))
+        with uop_ir.profiling() as timings:
+            assert np.array_equal(run(x).numpy(), x.astype(int) @ weights)
+        ops = {u.op for timing in timings for u in uop_ir.toposort(timing.kernel.body)}
+        is_half = run is model and weights.max() <= 64
+        assert (uop_ir.Op.DOT_SATURATING in ops) == (listed and is_half)

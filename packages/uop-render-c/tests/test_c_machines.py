@@ -89,9 +89,9 @@ def test_avx512_code_compiles_to_full_width(compiler):
 @pytest.mark.parametrize(
     "processor, lanes, instructions",
     [
-        ("haswell", 8, "vpmaddwd vcvtph2ps vcvtps2ph"),
+        ("haswell", 8, "vpmaddubsw vpmaddwd vcvtph2ps vcvtps2ph"),
         ("alderlake", 8, "vpdpwssd vpdpbusd"),
-        ("skylake-avx512", 16, "vpmaddwd vcvtph2ps vcvtps2ph"),
+        ("skylake-avx512", 16, "vpmaddubsw vpmaddwd vcvtph2ps vcvtps2ph"),
         ("icelake-server", 16, "vpdpwssd vpdpbusd"),
     ],
 )
@@ -99,7 +99,7 @@ def test_narrow_types_get_their_instructions(compiler, processor, lanes, instruc
     if platform.machine() != "x86_64" or not shutil.which(compiler):
         pytest.skip(f"needs {compiler} for x86-64")
     builder, words = Builder(), np.arange(64, dtype=np.int32)
-    for op in (Op.DOT_I16, Op.DOT_U8_I8):
+    for op in (Op.DOT_I16, Op.DOT_U8_I8, Op.DOT_SATURATING):
         builder.map(op, lambda a, b, op=op: a + a.apply(op, b), words, words, lanes=lanes)
     builder.map("unpack", lambda x: x.cast(dtypes.f32), words.astype(np.float16), lanes=lanes)
     builder.map("pack", lambda x: x.cast(dtypes.f16), words.astype(np.float32), lanes=lanes)

@@ -112,7 +112,8 @@ class Op(StrEnum):
     # ---- In kernels alone, for a target that lists it.
     PREFETCH = auto()  # view. A hint that it will soon be used; it changes nothing
     DOT_U8_I8 = auto()  # a b. Each i32 is four bytes, as u8 and as i8: the sum of their products
-    DOT_I8 = auto()  # a b. The same, with i8 on both sides
+    DOT_SATURATING = auto()  # a b. The same, but the sum of each two products is clipped to an i16
+    DOT_I8 = auto()  # a b. As DOT_U8_I8, with i8 on both sides
     DOT_I16 = auto()  # a b. The same, with two i16 in each i32
 
 
@@ -192,6 +193,7 @@ PREFIX_OPS = _group("PREFIX REDUCE_PREFIX")
 # For each dot product, the types that the bits of its two operands are read as.
 DOT_OPS = {
     Op.DOT_U8_I8: (dtypes.u8, dtypes.i8),
+    Op.DOT_SATURATING: (dtypes.u8, dtypes.i8),
     Op.DOT_I8: (dtypes.i8, dtypes.i8),
     Op.DOT_I16: (dtypes.i16, dtypes.i16),
 }

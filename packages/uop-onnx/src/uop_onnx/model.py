@@ -7,7 +7,7 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from uop_onnx.errors import ModelError, UnsupportedError
 from uop_onnx.files import read_model
 from uop_onnx.graph import Graph, Port, Scope
 from uop_onnx.inputs import matched
+from uop_onnx.ranges import HalfRanges, Weights, clipped
 from uop_onnx.reader import read
 from uop_onnx.values import dtype_of, tensor
 from uop_tensor import JitError, Tensor, jit, pure
@@ -26,8 +27,6 @@ from uop_tensor import JitError, Tensor, jit, pure
 # The table has every op from this opset on. The library's step to the next one is not used, since
 # it keeps a PRelu as it is, whose slopes then lie along the wrong axis.
 _OLDEST_OPSET = 6
-
-Weights = Mapping[str, Tensor]
 
 
 def load(source: str | os.PathLike[str] | onnx.ModelProto) -> Model:
@@ -97,7 +96,8 @@ class _Caller:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.results, self.eager = graph, _tuple_of(graph.outputs), False
         self.weights: Weights = {}
-        self.compiled: dict[tuple[Port, ...], Callable[..., tuple[Tensor, ...]]] = {}
+        self.ranges = HalfRanges({})
+        self.compiled: dict[Hashable, Callable[..., tuple[Tensor, ...]]] = {}
 
     def call(self, weights: Weights, inputs: Sequence[Any], named: dict[str, Any]) -> Any:
         ports, tensors = matched(self.graph, inputs, named)
@@ -112,10 +112,12 @@ class _Caller:
 
     def _jitted(self, weights: Weights, ports: tuple[Port, ...]) -> Callable[..., Any]:
         if weights is not self.weights:
-            self.weights, self.compiled = weights, {}
-        if (function := self.compiled.get(ports)) is None:
+            self.weights, self.ranges, self.compiled = weights, HalfRanges(weights), {}
+        small = self.ranges.names()
+        if (function := self.compiled.get((ports, small))) is None:
             evaluate = pure(functools.partial(_evaluate, self.graph, ports, False))
-            function = self.compiled[ports] = jit(lambda *inputs: evaluate(weights, inputs))
+            function = jit(lambda *inputs: evaluate(clipped(weights, small), inputs))
+            self.compiled[ports, small] = function
         return function
 
 

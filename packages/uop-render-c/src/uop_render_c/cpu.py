@@ -51,12 +51,13 @@ def caches() -> dict[str, int]:
 
 
 def dot_products() -> frozenset[Op]:
-    """The integer dot products that the processor does in an instruction or two."""
+    """The integer dot products that the processor does in up to three instructions."""
     words = description()
     if not is_x86():
         return frozenset([Op.DOT_I8] * ("asimddp" in words))
     has_vnni = "avx512_vnni" in words or ("avx_vnni" in words and vector_unit()[0] == 32)
-    return frozenset([Op.DOT_I16] + [Op.DOT_U8_I8] * has_vnni)
+    bytewise = [Op.DOT_U8_I8] if has_vnni else [Op.DOT_SATURATING] * ("avx2" in words)
+    return frozenset([Op.DOT_I16, *bytewise])
 
 
 def cores() -> int:

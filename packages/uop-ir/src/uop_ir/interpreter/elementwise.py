@@ -34,7 +34,7 @@ def function_of(node: UOp, on_arrays: bool = False) -> Function:
     if node.op is Op.BITCAST:
         return partial(_bitcast, node.src[0].dtype, node.dtype)
     if node.op in DOT_OPS:
-        return partial(_dot, *DOT_OPS[node.op])
+        return partial(_dot, node.op)
     if node.op in MATH_OPS:
         return partial(_in_float64, _MATH[node.op])
     if not (node.shape or on_arrays) and node.op in _ON_SCALARS:
@@ -104,12 +104,15 @@ def _bitcast(old: DType, new: DType, a: Value) -> Value:
     return a.view(new.numpy)
 
 
-def _dot(a_type: DType, b_type: DType, a: Value, b: Value) -> Value:
+def _dot(op: Op, a: Value, b: Value) -> Value:
     def parts(words: Value, dtype: DType) -> Value:
         shifts = np.arange(0, 32, 8 * dtype.itemsize, dtype=np.int32)
         return (np.expand_dims(words, -1) >> shifts).astype(dtype.numpy).astype(np.int32)
 
-    return (parts(a, a_type) * parts(b, b_type)).sum(-1, dtype=np.int32)
+    terms = parts(a, DOT_OPS[op][0]) * parts(b, DOT_OPS[op][1])
+    if op is Op.DOT_SATURATING:
+        terms = (terms[..., ::2] + terms[..., 1::2]).clip(*dtypes.i16.limits)
+    return terms.sum(-1, dtype=np.int32)
 
 
 def _in_float64(f: Function, *operands: Value) -> Value:

@@ -44,8 +44,11 @@ def use_dots(graph: Graph, context: Context) -> Graph:
 
 
 def _suits(op: Op, *factors: UOp) -> bool:
-    """Whether each factor's interval is no longer than the range of its side of `op`."""
-    sides = zip(factors, DOT_OPS[op], strict=True)
+    """Whether each factor's interval fits its side of `op`, and no two products would saturate."""
+    sides = list(zip(factors, DOT_OPS[op], strict=True))
+    sizes = (max(abs(end + _offset(x, dtype)) for end in x.bounds) for x, dtype in sides)
+    if op is Op.DOT_SATURATING and 2 * math.prod(sizes) > dtypes.i16.limits[1]:
+        return False
     return all(x.bounds[1] - x.bounds[0] < 256**dtype.itemsize for x, dtype in sides)
 
 

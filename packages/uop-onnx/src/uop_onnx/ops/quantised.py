@@ -99,7 +99,7 @@ def matmul_integer(
     """(a - p) @ (b - q), multiplied out so that the product itself is of 8-bit numbers."""
     y, p, q = a.int() @ b.int(), _nonzero(a_zero), _nonzero(b_zero)
     if p is not None:
-        y = y - _by_row(p).int() * b.sum(-2 % b.ndim, min(a.ndim, b.ndim) > 1).int()
+        y = y - _by_row(p).int() * b.sum(-2 % b.ndim, min(a.ndim, b.ndim) > 1, dtype=y.dtype)
     if q is not None:
         rows = a.sum(-1, b.ndim > 1, dtype=y.dtype)
         rows = rows if p is None else rows - _by_row(p).int() * a.shape[-1]

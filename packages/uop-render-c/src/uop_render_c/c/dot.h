@@ -12,6 +12,15 @@ UOP_INLINE i32xN dot_u8_i8_i32xN(i32xN a, i32xN b, i32xN c) {
   return (i32xN)sum;
 }
 
+UOP_INLINE i32xN dot_saturating_i32xN(i32xN a, i32xN b, i32xN c) {
+  for (int k = 0; k < 32; k += 16) {
+    i32xN pair = dot_u8_i8_i32xN(a >> k & 0xffff, b >> k, splat_i32xN(0));
+    pair = lesser_i32xN(greater_i32xN(pair, splat_i32xN(-32768)), splat_i32xN(32767));
+    c = (i32xN)((u32xN)c + (u32xN)pair);
+  }
+  return c;
+}
+
 UOP_INLINE i32xN dot_i8_i32xN(i32xN a, i32xN b, i32xN c) {
   u32xN sum = (u32xN)c;
   for (int k = 0; k < 32; k += 8) sum += signed_part_i32xN(a, k, 8) * signed_part_i32xN(b, k, 8);

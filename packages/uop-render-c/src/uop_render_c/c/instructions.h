@@ -97,6 +97,26 @@ UOP_INLINE i32x16 dot_u8_i8_i32x16(i32x16 a, i32x16 b, i32x16 c) {
   return c;
 }
 
+#if defined(__AVX2__)
+UOP_INLINE i32x4 dot_saturating_i32x4(i32x4 a, i32x4 b, i32x4 c) {
+  __asm__("vpmaddubsw %2, %1, %0" : "=x"(a) : "x"(a), "x"(b));
+  return dot_i16_i32x4(a, splat_i32x4(0x10001), c);
+}
+
+#if defined(__AVX2__)
+UOP_INLINE i32x8 dot_saturating_i32x8(i32x8 a, i32x8 b, i32x8 c) {
+  i32x8 ones = splat_i32x8(0x10001), pairs;
+  __asm__("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+          : "+x"(c), "=&x"(pairs) : "x"(a), "x"(b), "x"(ones));
+  return c;
+}
+
+#if defined(__AVX512BW__)
+UOP_INLINE i32x16 dot_saturating_i32x16(i32x16 a, i32x16 b, i32x16 c) {
+  __asm__("vpmaddubsw %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return dot_i16_i32x16(a, splat_i32x16(0x10001), c);
+}
+
 #if defined(__ARM_FEATURE_DOTPROD)
 UOP_INLINE i32x4 dot_i8_i32x4(i32x4 a, i32x4 b, i32x4 c) {
   __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(c) : "w"(a), "w"(b));

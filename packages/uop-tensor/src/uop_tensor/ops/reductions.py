@@ -59,6 +59,11 @@ def _total(x: UOp, axes: Shape, op: Op) -> UOp:
     return fold(wide, op, axes, True).cast(dtype)
 
 
+def _wrapping_total(x: UOp, axes: Shape, op: Op) -> UOp:
+    """A total that is wanted as an i32 wraps all the same, so it need not be made any wider."""
+    return fold(x, op, axes, True)
+
+
 def sum(
     x: Tensor,
     axis: Axes = None,
@@ -68,7 +73,8 @@ def sum(
     dtype: DType | None = None,
 ) -> Tensor:
     """The sum. Integers and bools give i64."""
-    y = apply(_reduce, (x.cast(dtype) if dtype else x,), _total, either(axis, dim), keepdim, Op.ADD)
+    total = _wrapping_total if dtype is dtypes.i32 else _total
+    y = apply(_reduce, (x.cast(dtype) if dtype else x,), total, either(axis, dim), keepdim, Op.ADD)
     return y.cast(dtype) if dtype else y
 
 

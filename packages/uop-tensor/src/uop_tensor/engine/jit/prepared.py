@@ -107,13 +107,13 @@ def _computed_from(weights: Mapping[Value, int], walk: Walk, order: list[Value])
         src = walk.edges.get(value, ())
         if src and all(x in largest for x in src) and (ops := _ops_of(value.op)):
             size = max(largest[x] for x in src)
-            # Narrow values are best unpacked where they are used, but a sum of them is short.
-            is_wide = value.type[0] in (dtypes.f32, dtypes.f64) or Op.REDUCE in ops
-            if ops <= _VIEWS | _ARITHMETIC and is_wide and _bytes(value) <= size:
+            if ops <= _VIEWS | _ARITHMETIC and _bytes(value) <= size:
                 largest[value] = size
-                if not (ops <= _VIEWS and computed.isdisjoint(src)):
+                # Narrow values are best unpacked where they are used, but a sum of them is short.
+                is_wide = value.type[0] in (dtypes.f32, dtypes.f64) or Op.REDUCE in ops
+                if is_wide and not (ops <= _VIEWS and computed.isdisjoint(src)):
                     computed.add(value)
-                continue
+                    continue
         found |= dict.fromkeys(x for x in src if x in computed)
     return list(found)
 
