@@ -3,7 +3,7 @@
 import pytest
 from kernelize_helpers import AVX2, check, conv, data, fold, plan_of, schedules_of
 
-from uop_ir import Context, Op, UOp, Window
+from uop_ir import Context, Op, UOp, Window, dtypes
 
 
 def depthwise(x, w, step=1):
@@ -72,3 +72,28 @@ def test_a_depthwise_convolution_of_small_planes_has_channels_in_its_lanes(step)
 def test_a_depthwise_convolution_of_wide_planes_pads_each_as_it_goes():
     plan = plan_of(depthwise(data(4, 16, 56, 56), data(16, 3, 3)))
     assert len(plan.kernels) == 1 and schedules_of(plan)[0].startswith("Rows(")
+
+
+@pytest.mark.parametrize(("height", "width", "padding"), [(3, 4, 1), (1, 3, 1), (2, 2, 2)])
+def test_an_image_is_made_inside_its_padding_and_read_there(height, width, padding):
+    x = conv(data(1, 2, height, width), data(8, 2, 1, 1), padding=0).maximum(0.0)
+    size = 2 * padding + 1
+    plan = check(conv(x, data(8, 8, size, size), padding) + x)
+    large = [b.size for b in plan.buffers if b.slot is None and b.size >= x.size]
+    assert large == [8 * (height + 2 * padding) * (width + 2 * padding)]
+
+
+def test_an_image_that_is_also_an_output_or_padded_twice_keeps_its_values():
+    x = conv(data(1, 8, 3, 3), data(8, 8, 1, 1), padding=0).maximum(0.0)
+    narrow, wide = conv(x, data(8, 8, 3, 3)), conv(x, data(8, 8, 5, 5), padding=2)
+    check(narrow, x)
+    check(narrow + wide, fold(x, Op.ADD, 2, 3), x.reshape((9, 8)) * 2)
+    check(narrow, UOp(Op.UPDATE, (x, data(1, 1, 1, 3), *[UOp.const(0, dtypes.i64)] * 4)) * 2)
+
+
+def test_wide_planes_that_a_product_makes_go_channels_last():
+    x = conv(data(1, 8, 56, 56), data(48, 8, 1, 1), padding=0).maximum(0.0)
+    plan = plan_of(depthwise(x, data(48, 3, 3)))
+    assert "i0=48 " in schedules_of(plan)[-1] and "lane='i0', lanes=8" in schedules_of(plan)[-1]
+    assert sum(b.size > x.size for b in plan.buffers if b.slot is None) == 1
+    assert all(b.size != x.size for b in plan.buffers if b.slot is None)

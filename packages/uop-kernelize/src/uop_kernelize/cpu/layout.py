@@ -108,5 +108,6 @@ def _with_plain_last(nest: Nest, view: UOp) -> Layout | None:
     """
     terms = Linear.of(view.src[1]).terms
     plain = [axis for axis in nest.axes if axis in terms and extent(axis) >= FEWEST_LANES]
-    clamped = any(u.op is Op.MIN for u in toposort(terms))
+    in_clamps = toposort(u for u in toposort(terms) if u.op is Op.MIN)
+    clamped = not (set(nest.axes) - nest.steering).isdisjoint(in_clamps)
     return min(Layout(terms[axis], extent(axis)) for axis in plain) if plain and clamped else None

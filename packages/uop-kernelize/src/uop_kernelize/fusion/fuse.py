@@ -19,7 +19,13 @@ from uop_ir import ELEMENTWISE_OPS, MOVEMENT_OPS, Context, Op, UOp, dtypes, vers
 from uop_kernelize.fusion.unpacking import unpacked
 from uop_kernelize.nests.cost import op_cost
 from uop_kernelize.nests.order import Lengths
-from uop_kernelize.nests.values import is_value, outputs_of, overwrites_of, unreshaped
+from uop_kernelize.nests.values import (
+    is_value,
+    outputs_of,
+    overwrites_of,
+    padded_result,
+    unreshaped,
+)
 
 # A value is cheap if it takes one full-size read and at most this many cycles, which is about what
 # a store and a load cost. Without optimization the limit is higher, so that kernels are few.
@@ -85,6 +91,7 @@ class _Fuser:
         self.updates = {unreshaped(u.src[0]): u for u in order if u.op is Op.UPDATE}
         self.slices = Counter(key for key in map(_slice_key, order) if key)
         self.unpacked = unpacked(order)
+        self.framed = {x for u in order if u.op is Op.STAGE and (x := padded_result(u.src[0]))}
         self.estimates = self._estimate()
         self.sites: dict[UOp, dict[Site, None]] = defaultdict(dict)
         self.depth: dict[UOp, int] = defaultdict(int)
@@ -128,6 +135,8 @@ class _Fuser:
             return _SLICE
         if self.depth[node] > MAX_DEPTH:
             return "the expression that uses it is already very long"
+        if node in self.framed:
+            return "it finishes a reduction, which can then write straight into a padded image"
         if not computed_again or node in self.unpacked:
             return None
         # A reduction that is used twice must be stored. Its last steps may as well come first.

@@ -7,6 +7,7 @@ from collections import Counter
 from uop_ir import Context, UOp
 from uop_kernelize.fusion.budget import Budget
 from uop_kernelize.fusion.dag import dependencies, in_order
+from uop_kernelize.fusion.frames import write_into_frames
 from uop_kernelize.fusion.in_place import write_in_place
 from uop_kernelize.fusion.recompute import group_with_copies
 from uop_kernelize.fusion.rows import Group
@@ -26,6 +27,8 @@ def group(steps: list[Step], blocks: Blocks, context: Context, budget: Budget) -
         return write_in_place(_each_alone(steps), blocks)
     steps = merge_siblings(steps, blocks, budget)
     groups = group_with_copies(steps, blocks, budget) if budget.tiles else _each_alone(steps)
+    if budget.tiles:
+        groups = write_into_frames(groups, blocks)
     groups = _free_memory_early(write_in_place(groups, blocks), blocks)
     batches = _batch_small(groups, budget, apart=set())
     if context.portable:

@@ -21,13 +21,13 @@ from typing import NamedTuple
 from uop_ir import ELEMENTWISE_OPS, MOVEMENT_OPS, Context, Graph, Op, UOp, toposort
 from uop_kernelize.fusion.lengths import matching_axes
 from uop_kernelize.nests.order import Folding, is_short
-from uop_kernelize.nests.values import factors_of
+from uop_kernelize.nests.values import factors_of, padded_result
 
 # Fewer channels than this do not fill a vector.
 FEW_CHANNELS = 8
 # Channels are summed in blocks of up to this many, so that a block's weights lie together.
 CHANNEL_BLOCK = 64
-# A depthwise window leaves planes this wide as they are. Their rows fill vectors well, and each
+# A depthwise window may leave planes this wide as they are. Their rows fill vectors well, and each
 # plane is padded and used while it is in the L1 cache. Fitted.
 WIDE_PLANE = 32
 
@@ -87,16 +87,30 @@ def _channels_last(nodes: list[UOp]) -> set[UOp]:
 
 
 def _narrow(nodes: list[UOp]) -> set[UOp]:
-    """The windows of depthwise convolutions whose planes are narrow, and still are planes."""
+    """The windows of depthwise convolutions that still have planes, and would gain without them.
+
+    Wide planes gain only if a product can write straight into the padded image, and no kernel's
+    gradient is to be summed along them.
+    """
     found = (c for node in nodes if (c := _convolution(node)))
     windows = {c.window for c in found if c.channels == 1 and not c.is_dense}
-    return {
-        window
-        for window in windows
-        if _channels(window) >= FEW_CHANNELS
-        and window.src[0].shape[-1] < WIDE_PLANE
-        and not (window.src[0].op is Op.PERMUTE and window.src[0].src[0].op is Op.STAGE)
-    }
+    is_trained = bool(windows) and _has_other_sums(windows, nodes)
+
+    def gains(image: UOp) -> bool:
+        if image.op is Op.PERMUTE and image.src[0].op is Op.STAGE:
+            return False
+        return image.shape[-1] < WIDE_PLANE or not (is_trained or padded_result(image) is None)
+
+    return {x for x in windows if _channels(x) >= FEW_CHANNELS and gains(x.src[0])}
+
+
+def _has_other_sums(windows: set[UOp], nodes: list[UOp]) -> bool:
+    """Whether the windows' patches are factors in more products than there are windows."""
+    patches = set(windows)
+    for node in nodes:
+        if node.op in MOVEMENT_OPS and node.src[0] in patches:
+            patches.add(node)
+    return sum(u.op is Op.MUL and not patches.isdisjoint(u.src) for u in nodes) > len(windows)
 
 
 def _has_true_channels(window: UOp) -> bool:

@@ -304,6 +304,8 @@ def tidy(node: UOp) -> UOp | None:
         return node.src[0].at(_node_of(Linear.of(node.src[1])))
     if node.op is Op.WHERE and node.src[0].op is Op.CONST:
         return node.src[1 if node.src[0].arg else 2]
+    if node.op is Op.WHERE and node.src[1] is node.src[2]:
+        return node.src[1]
     if node.dtype is not dtypes.i64 and node.dtype is not dtypes.bool:
         return None
     if node.bounds[0] == node.bounds[1]:

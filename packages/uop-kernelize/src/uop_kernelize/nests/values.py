@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from uop_ir import Op, UOp, dtypes
+from uop_ir import ELEMENTWISE_OPS, Op, UOp, dtypes, toposort
 
 
 def is_value(node: UOp) -> bool:
@@ -50,3 +50,16 @@ def overwrites_of(order: list[UOp]) -> dict[UOp, UOp]:
     """The final stores to buffers that are also read, each with its value."""
     users = Counter(x for node in order for x in node.src)
     return {u: unreshaped(u.src[1]) for u in final_stores(order) if users[u.src[0]] > 2}
+
+
+def padded_result(x: UOp) -> UOp | None:
+    """The image that `x` pads, if that is a reduction's result, or is made of one elementwise."""
+    is_padded = False
+    while x.op in (Op.PAD, Op.PERMUTE, Op.RESHAPE) or (x.op is Op.WHERE and not is_padded):
+        x, is_padded = x.src[x.op is Op.WHERE], is_padded or x.op is Op.PAD
+
+    def in_line(u: UOp) -> tuple[UOp, ...]:
+        return u.src if u.op in ELEMENTWISE_OPS or u.op in (Op.PERMUTE, Op.RESHAPE) else ()
+
+    follows_fold = is_padded and any(u.op is Op.REDUCE for u in toposort([x], in_line))
+    return x if follows_fold else None

@@ -290,6 +290,10 @@ class Arithmetic:
         form, (low, high) = _OPERATORS[op], node.src[1].bounds
         if op in (Op.DIV, Op.MOD) and low <= 0 and high >= -1:  # C traps on 0, and may on -1
             return self._per_lane(f"{op}_{element}", (a, b), element)
+        divides_index = op in (Op.DIV, Op.MOD) and a.type == "i64" and b.const is not None
+        if divides_index and all(0 <= end < 2**31 for x in node.src for end in x.bounds):
+            # GCC does not know the index's interval, and would allow for any signed 64 bits.
+            form = Form(f"(i64)({form.text.format('(u32){}', '{}')})", UNARY, UNARY, UNARY)
         if op in (Op.SHL, Op.SHR):
             last = int(element[1:]) - 1
             if low < 0 or high > last:

@@ -59,8 +59,8 @@ def _is_large(x: Value) -> bool:
     dtype, shape = x.type
     if 0 in shape:
         return False
-    if len(shape) > 2:  # a kernel with several taps, and whole blocks of channels
-        return dtype is dtypes.f32 and shape[1] % CHANNEL_BLOCK == 0 and math.prod(shape[2:]) > 1
+    if len(shape) > 2:  # a kernel with one tap, or with whole blocks of channels
+        return dtype is dtypes.f32 and (shape[1] % CHANNEL_BLOCK == 0 or math.prod(shape[2:]) == 1)
     return dtype is dtypes.f32 and len(shape) == 2 and math.prod(shape) >= LARGE_MATRIX
 
 
@@ -76,7 +76,8 @@ def from_panels(panels: Value, axis: int) -> Value:
 def _cut(matrix: UOp, axis: int) -> UOp:
     if len(matrix.shape) > 2:
         outputs, channels, *taps = matrix.shape
-        blocks = (outputs // PANEL_WIDTH, PANEL_WIDTH, channels // CHANNEL_BLOCK, CHANNEL_BLOCK)
+        block = CHANNEL_BLOCK if math.prod(taps) > 1 else channels
+        blocks = (outputs // PANEL_WIDTH, PANEL_WIDTH, channels // block, block)
         return matrix.reshape((*blocks, *taps)).permute((0, 2, *range(4, 4 + len(taps)), 3, 1))
     terms, columns = matrix.shape[axis], matrix.shape[1 - axis]
     width = 1 if columns % PANEL_WIDTH else PANEL_WIDTH
