@@ -55,11 +55,11 @@ class _Renderer:
         `make_plan(show)` may show each kernel as it is made. The C compiler then works on the first
         while the last are still being scheduled, if it has a core of its own.
         """
-        with preparing_launcher(), building_ahead(expect_little=True) as (guess, submit):
+        with preparing_launcher(), building_ahead(expect_little=True) as (add, submit):
             from uop_render_c.codegen.draft import Draft, PartWriter
 
             writer = PartWriter(context)
-            plan = make_plan(lambda kernel: guess(writer.likely_parts(kernel)))
+            plan = make_plan(lambda kernel: add(writer.early_parts(kernel)))
             draft = Draft(plan, context, tell, writer)
             submit(draft.parts(), lambda: draft.source)
             yield draft.source

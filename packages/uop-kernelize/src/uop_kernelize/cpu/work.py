@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import cached_property
 
-from uop_ir import Context, Op, UOp
+from uop_ir import Context, Op, UOp, dtypes
 from uop_kernelize.cpu.layout import Layouts
 from uop_kernelize.nests.access import strides
 from uop_kernelize.nests.nest import Nest, extent
@@ -110,6 +110,12 @@ class Problem(Work):
     @property
     def has_threads(self) -> bool:
         return self.context.target.threads and not self.in_task
+
+    @cached_property
+    def lane_bytes(self) -> int:
+        """The width of a lane. A nest with any f32 fills its vectors with those, whatever else."""
+        has_f32 = any(node.dtype is dtypes.f32 for node in self.nest.nodes)
+        return 4 if has_f32 else max(self.itemsize, 4)
 
     @property
     def way(self) -> Way | None:

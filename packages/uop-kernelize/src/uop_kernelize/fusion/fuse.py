@@ -160,6 +160,14 @@ class _Fuser:
         estimate, repeated = self.estimates[node], any(site.repeated for site in sites)
         if not self._is_cheap(estimate) or (repeated and estimate.cycles > CHEAP):
             return "it costs more to compute again than to read back"
+        if (
+            self.tuned
+            and repeated
+            and node.op is Op.CAST
+            and node.size > 1
+            and _narrows_index(node)
+        ):
+            return "it is read many times, and as 64 bits it would take two registers for a vector"
         # In a fold's inner loop even a cheap value is too dear, unless it costs next to nothing.
         bare = (node.op is Op.CAST or _negates(node)) and self.estimates[node.src[0]].cycles == 0
         free = estimate.constant or bare or node.size == 1
@@ -247,6 +255,10 @@ class _Fuser:
                 )
             estimates[node] = estimate
         return estimates
+
+
+def _narrows_index(cast: UOp) -> bool:
+    return cast.dtype is dtypes.i32 and cast.src[0].dtype is dtypes.i64
 
 
 def _negates(node: UOp) -> bool:

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 
 from uop_ir import DOT_OPS, ELEMENTWISE_OPS, AxisKind, Op, StageError, UOp, dtypes
 from uop_render_c.codegen.code import PRODUCT, SUM, UNARY, Code, Form, Scope, Value
@@ -42,6 +42,7 @@ class Body:
         self._columns: dict[Hashable, list[Value]] = {}
         self._constants: Values = {}
         self._innermost: Value | None = None  # the counter of the last loop with none inside it
+        self._changing: Container[UOp] = ()  # the memory that cannot be read before that loop
         allocs = 0
         for node in self.facts.nodes:
             if node.op is Op.BUFFER:
@@ -69,6 +70,8 @@ class Body:
         self.bound[axis] = self.code.open_loop(axis.dtype.name, first, count)
         if self.vectors and first == "0" and axis.dtype is dtypes.i64 and is_innermost(loop):
             self._innermost = self.bound[axis]
+            may_be_empty = axis.src[0].bounds[0] < 1  # and then nothing may be read for it
+            self._changing = self.memories if may_be_empty else self.facts.writes[loop]
         self._forget(loop)
 
     def close_loop(self, loop: UOp) -> None:
@@ -277,13 +280,22 @@ class Body:
         if self._lane is None:
             return memory.read(self._address(view, values))
         if (stride := self.facts.stride(view, self._lane)) == 0:
-            return self._along_row(view, values) or memory.read(self._address(view, values))
+            return self._along_row(view, values) or self._for_all_lanes(view, values)
         lanes = self.bound[self._lane].lanes
         if stride == 1:
             value = memory.read(self._address(view, values), lanes)
         else:
             value = self._column(view, values, lanes) or self._scattered(view, values, stride)
         return self.arithmetic.mask_from_bytes(value) if view.dtype is dtypes.bool else value
+
+    def _for_all_lanes(self, view: UOp, values: Values) -> Value:
+        """A scalar. It is read before the innermost loop, if all of that loop's steps read it."""
+        address, scope = self._address(view, values), self.code.scope
+        is_innermost = self._innermost is not None and self._innermost.scope is scope
+        moves = address.base is not None and address.base.scope is scope
+        if is_innermost and not moves and view.memory not in self._changing:
+            scope = self.code.parent
+        return self.memories[view.memory].read(address, scope=scope)
 
     def _along_row(self, view: UOp, values: Values) -> Value | None:
         """A scalar from one of a tile's unevenly spaced rows, read through a pointer to that row.

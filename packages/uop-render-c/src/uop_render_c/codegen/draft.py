@@ -9,13 +9,14 @@ once for them all. They leave out `uop_run`, since our runtime can walk the tabl
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
 from uop_ir import Context, Kernel, Plan
 from uop_render_c.abi import CUT, SCHEDULED, Part, fixed_source
-from uop_render_c.codegen.effort import Effort
+from uop_render_c.codegen.effort import work_of, work_to_hide_in
 from uop_render_c.codegen.function import Call, Function, Functions
 from uop_render_c.codegen.library import Library, Needs
 from uop_render_c.codegen.source import entry_point, table, task
@@ -28,23 +29,28 @@ class PartWriter:
         self.functions, self.library = Functions(context), Library(context)
         self.abi = fixed_source("abi.h")
         self._target = context.target
-        self._needs: dict[Function, Needs] = {}
-        self._guessed: set[str] = set()
+        self._known: dict[Function, tuple[Needs, float]] = {}  # with `work_to_hide_in`
+        self._unsettled: list[Function] = []
+        self._work = 0
 
-    def likely_parts(self, kernel: Kernel) -> Iterator[Part]:
-        """A kernel's new parts, as they will be unless the rest of the plan changes its effort."""
-        for function in self.functions.of(kernel):
-            if function not in self._needs:
-                name, part = self.part(function, kernel, Effort(None, self._target))
-                if name not in self._guessed:
-                    self._guessed.add(name)
-                    yield part
+    def early_parts(self, kernel: Kernel) -> list[Part]:
+        """Given the plan's next kernel, the new parts that the rest of the plan cannot change."""
+        self._work += work_of(kernel)
+        waiting = self._unsettled + [f for f in self.functions.of(kernel) if f not in self._known]
+        self._unsettled = [f for f in waiting if self._work < self._about(f, kernel)[1] < math.inf]
+        return [self.part(f, kernel, self._work)[1] for f in waiting if f not in self._unsettled]
 
-    def part(self, function: Function, kernel: Kernel, effort: Effort) -> tuple[str, Part]:
-        piece = _piece(function)
-        needs = self._needs[function] = self._needs.get(function) or self.library.needs(piece)
+    def _about(self, function: Function, kernel: Kernel) -> tuple[Needs, float]:
+        if function not in self._known:
+            needs = self.library.needs(_piece(function))
+            self._known[function] = needs, work_to_hide_in(kernel, needs, self._target)
+        return self._known[function]
+
+    def part(self, function: Function, kernel: Kernel, work: int) -> tuple[str, Part]:
+        """A function's name among the parts, and its part in a plan with this much work."""
+        (needs, enough), piece = self._about(function, kernel), _piece(function)
         head = (self.abi, *needs.with_builtins())
-        scheduled = effort.is_scheduled(kernel, needs)
+        scheduled = work >= enough
         contents = repr((head, piece.replace(function.name, ""), scheduled))
         name = f"k_{hashlib.sha256(contents.encode()).hexdigest()[:32]}"
         # Two objects of one library may both hold the function, and then either will do.
@@ -68,7 +74,6 @@ class Draft:
     ) -> None:
         self._plan, self._tell, self._writer = plan, tell, writer or PartWriter(context)
         self._library, self._abi = self._writer.library, self._writer.abi
-        self._effort = Effort(plan, context.target)
         self._pieces: list[str] = []
 
     @cached_property
@@ -80,20 +85,17 @@ class Draft:
         return f"{self._abi}\n{self._library.needs(code).with_includes()}\n{CUT}{code}"
 
     def parts(self) -> Iterator[Part]:
-        calls: list[Call] = []
+        work, calls = sum(map(work_of, self._plan.kernels)), list[Call]()
         pieces: dict[Function, str] = {}
         renamed: dict[Function, Function] = {}
-        names: set[str] = set()
         for call in self._writer.functions.calls(self._plan):
             calls.append(call)
             if (function := call.function) in pieces:
                 continue
             self._tell(f"kernel {call.kernel + 1} of {len(self._plan.kernels)}")
-            name, part = self._writer.part(function, self._plan.kernels[call.kernel], self._effort)
+            name, part = self._writer.part(function, self._plan.kernels[call.kernel], work)
             pieces[function] = _piece(function) + SCHEDULED * part.is_scheduled
-            if name not in names:
-                names.add(name)
-                yield part
+            yield part
             # Functions with one text share their code, but each keeps its own count of iterations.
             renamed[function] = replace(function, name=name)
 

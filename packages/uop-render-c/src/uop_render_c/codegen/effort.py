@@ -7,9 +7,10 @@ which takes GCC under half of its usual time. Any other kernel gets all the pass
 
 from __future__ import annotations
 
-from collections import Counter
+import math
+from functools import lru_cache
 
-from uop_ir import AxisKind, Kernel, Op, Plan, Target, UOp
+from uop_ir import MATH_OPS, AxisKind, Kernel, Op, Target, UOp, toposort
 from uop_render_c.codegen.library import Needs
 from uop_render_c.codegen.templates import Name, paragraphs
 
@@ -18,42 +19,42 @@ from uop_render_c.codegen.templates import Name, paragraphs
 FEW_STATEMENTS = 512
 SMALL_SHARE = 1 / 16
 
-# Only the passes keep a polynomial's constants in registers, which makes exp a fifth faster. That
-# is about a microsecond on this many vector statements, and is lost in so small a share of a plan.
-FEW_WITH_POLYNOMIALS = 4096
-SMALL_SHARE_OF_PLAN = 1 / 50
+# The passes make a loop around a math function a tenth faster. That is about a microsecond on this
+# few vector statements.
+FEW_VECTORS = 4096
+# On more, it is still lost in a plan that runs this many statements for each one with math.
+STATEMENTS_TO_HIDE_MATH = 256
 
-# The passes make a convolution up to an eighth faster. That is worth their time for a kernel that
-# runs for about a millisecond, and does this large a share of its plan's work.
-MANY_STATEMENTS = 1 << 20
+# The passes make a product up to a twentieth faster. That is worth their time for a kernel that has
+# this many vector statements, and does this large a share of its plan's work.
+MANY_VECTORS = 1 << 20
 LARGE_SHARE_OF_PLAN = 1 / 8
 
-# Few kernels can have a large share, so one whose plan is not known yet is taken to have this one.
-LIKELY_SHARE = 1 / 16
+
+def work_of(kernel: Kernel) -> int:
+    """The most statements that a kernel runs."""
+    return sum(times for _, times, _ in _statements_run(kernel.body))
 
 
-class Effort:
-    """Judges the kernels of one plan. With no plan yet, it guesses that each has a modest share."""
+def work_to_hide_in(kernel: Kernel, needs: Needs, target: Target) -> float:
+    """A kernel can do without the passes in a plan with this much work. It may be infinite."""
+    statements = _statements_run(kernel.body)
+    vector = sum(times for _, times, is_vector in statements if is_vector)
+    if work_of(kernel) - vector > max(FEW_STATEMENTS, SMALL_SHARE * vector):
+        return math.inf
+    if not all(_is_plain(name, target) for name in needs.helpers):
+        return math.inf
+    if vector <= FEW_VECTORS:
+        return 0
+    with_math = 0
+    if any(name.stem == "step_" for name in needs.helpers):  # a step of Horner's rule
+        with_math = sum(times for statement, times, _ in statements if _has_math(statement))
+    large = vector / LARGE_SHARE_OF_PLAN if vector > MANY_VECTORS else 0
+    return max(with_math * STATEMENTS_TO_HIDE_MATH, large)
 
-    def __init__(self, plan: Plan | None, target: Target) -> None:
-        self._target = target
-        self._uses = Counter(kernel.body for kernel in plan.kernels) if plan else Counter()
-        self._statements = {body: _statements_run(body) for body in self._uses}
-        self._total = sum(n * sum(self._statements[body]) for body, n in self._uses.items())
 
-    def is_scheduled(self, kernel: Kernel, needs: Needs) -> bool:
-        if not all(_is_plain(name, self._target) for name in needs.helpers):
-            return False
-        scalar, vector = self._statements.get(kernel.body) or _statements_run(kernel.body)
-        runs = vector * self._uses.get(kernel.body, 1)
-        total = self._total or runs / LIKELY_SHARE
-        if vector > MANY_STATEMENTS and runs > LARGE_SHARE_OF_PLAN * total:
-            return False
-        if any(helper.stem == "step_" for helper in needs.helpers):  # a step of Horner's rule
-            negligible = max(FEW_WITH_POLYNOMIALS, SMALL_SHARE_OF_PLAN * total)
-            if runs > negligible:
-                return False
-        return scalar <= max(FEW_STATEMENTS, SMALL_SHARE * vector)
+def _has_math(statement: UOp) -> bool:
+    return any(node.op in MATH_OPS for node in toposort([statement]))
 
 
 def _is_plain(helper: Name, target: Target) -> bool:
@@ -68,18 +69,19 @@ def _is_plain(helper: Name, target: Target) -> bool:
     return helper.element[1:] in ("32", "64") and helper.size <= target.vector_bytes
 
 
-def _statements_run(body: tuple[UOp, ...]) -> tuple[int, int]:
-    """The most statements that a kernel runs on scalars, and on vectors."""
-    scalar = vector = 0
-    pending: list[tuple[UOp, int]] = [(statement, 1) for statement in body]
+@lru_cache(maxsize=256)
+def _statements_run(body: tuple[UOp, ...]) -> list[tuple[UOp, int, bool]]:
+    """Each statement, the most times that it runs, and whether it works on vectors."""
+    found: list[tuple[UOp, int, bool]] = []
+    pending = [(statement, 1) for statement in body]
     while pending:
         statement, times = pending.pop()
-        if statement.op is not Op.END:
-            scalar += times * (statement.op is not Op.PREFETCH)
-            continue
-        *inner, axis = statement.src
-        if axis.arg.kind is AxisKind.VECTOR:
-            vector += times * len(inner)
-        else:
-            pending += [(each, times * max(axis.src[0].bounds[1], 0)) for each in inner]
-    return scalar, vector
+        if statement.op is Op.END:
+            *inner, axis = statement.src
+            if axis.arg.kind is AxisKind.VECTOR:
+                found += [(each, times, True) for each in inner]
+            else:
+                pending += [(each, times * max(axis.src[0].bounds[1], 0)) for each in inner]
+        elif statement.op is not Op.PREFETCH:
+            found.append((statement, times, False))
+    return found

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from uop_ir import Op, UOp
-from uop_render_c.codegen.code import ATOM, SUM, UNARY, Code, Form, Value, holes, type_name
+from uop_render_c.codegen.code import ATOM, SUM, UNARY, Code, Form, Scope, Value, holes, type_name
 from uop_render_c.codegen.elementwise import element_of
 
 # The largest register file: 32 registers of 64 bytes. The compiler spills what does not fit.
@@ -72,13 +72,15 @@ class Memory:
         form = Form(f"pin_{element}({self.name}, {{}})")
         return self.code.value(form, (offset,), f"const {element} *", scope=self.code.parent)
 
-    def read(self, address: Address, lanes: int = 1, row: Value | None = None) -> Value:
+    def read(
+        self, address: Address, lanes: int = 1, row: Value | None = None, scope: Scope | None = None
+    ) -> Value:
         """The elements at `address`, counted from `row` if there is one."""
         text, args = self.place(address, lanes)
         if row is not None:
             text, args = text.replace(self.name, "{}"), (row, *args)
         form, element = Form(text, ATOM, SUM, SUM), self.element(lanes)
-        value = self.code.value(form, args, element, lanes, version=self.version)
+        value = self.code.value(form, args, element, lanes, scope=scope, version=self.version)
         self.accesses.append(_Access(value, address, lanes, False))
         return value
 

@@ -45,7 +45,7 @@ class Build:
     def __init__(self, jobs: Jobs, cache: DiskCache) -> None:
         self._jobs, self._compiler, self._cache = jobs, jobs.compiler, cache
         self._unsent: list[Part] = []
-        self._sent: set[Part] = set()
+        self._added: set[Part] = set()
         self._batches: dict[str, Sequence[Part]] = {}  # by the name of the object that each makes
         self._reused: set[str] = set()
         self._libraries = self._compiler.no_libraries
@@ -58,17 +58,15 @@ class Build:
             self._jobs.start_early([*self._compiler.few_passes, "-c", source, "-o", "early.o"])
 
     def add(self, part: Part) -> None:
+        """A part may be added more than once."""
         if part.calls_libraries:
             self._libraries = LIBRARIES
-        if part not in self._sent and not (part.is_reusable and self._reuse(part)):
+        if part not in self._added and not (part.is_reusable and self._reuse(part)):
             self._unsent.append(part)
             if _size(alike := self._unsent_like(part)) >= BATCH_BYTES:
                 self._send(alike)
+        self._added.add(part)
         self._jobs.advance()
-
-    def drop_unsent(self) -> None:
-        """The parts so far were guesses. Those that are needed will be added again."""
-        self._unsent.clear()
 
     def close(self) -> None:
         """There are no more parts."""
@@ -107,8 +105,7 @@ class Build:
         return [other for other in self._unsent if (other.is_scheduled, other.is_reusable) == kind]
 
     def _send(self, batch: Sequence[Part]) -> None:
-        self._sent.update(batch)
-        self._unsent = [part for part in self._unsent if part not in self._sent]
+        self._unsent = [part for part in self._unsent if part not in batch]
         name = entry_name(self._compiler, map(self._pointer, batch), ".o")
         self._batches[name] = batch
         source = self._write(_source(batch))

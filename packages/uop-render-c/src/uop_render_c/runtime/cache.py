@@ -18,7 +18,7 @@ from uop_render_c.runtime.build import Build, entry_name
 from uop_render_c.runtime.compiler import Jobs, find_compiler
 
 _FAILURES = (OSError, CompilerError)  # a full disk shows itself in either way
-_Guess = Callable[[Iterable[Part]], None]
+_Add = Callable[[Iterable[Part]], None]
 _Submit = Callable[[Iterable[Part], Callable[[], str]], None]
 
 
@@ -42,19 +42,19 @@ def library(source: str) -> ctypes.CDLL:
 
 
 @contextlib.contextmanager
-def building_ahead(expect_little: bool) -> Iterator[tuple[_Guess, _Submit]]:
+def building_ahead(expect_little: bool) -> Iterator[tuple[_Add, _Submit]]:
     """Builds a library beside the `with` block, at whose end it is put in the cache.
 
-    The block gets two functions. The first takes parts that are likely to be needed. The second is
+    The block gets two functions. The first takes parts as soon as they are written. The second is
     called once, with all the parts and with what then gives their sum. This only fills the cache,
     so a failure is left for `library` to meet again and to report.
     """
     cache, build, name = DiskCache.current(), None, None
 
-    def guess(parts: Iterable[Part]) -> None:
+    def add(parts: Iterable[Part]) -> None:
         nonlocal build
         try:
-            if build and cpu.cores() > 1:  # A wrong guess must cost only the time of an idle core.
+            if build and cpu.cores() > 1:
                 for part in parts:
                     build.add(part)
         except _FAILURES:
@@ -64,7 +64,6 @@ def building_ahead(expect_little: bool) -> Iterator[tuple[_Guess, _Submit]]:
         nonlocal name
         with contextlib.suppress(*_FAILURES):
             if build:
-                build.drop_unsent()
                 for part in parts:
                     build.add(part)
                 if cache.read(wanted := _name(source())) is None:
@@ -78,7 +77,7 @@ def building_ahead(expect_little: bool) -> Iterator[tuple[_Guess, _Submit]]:
                 build = Build(jobs, cache)
                 if expect_little:
                     build.expect_little()
-        yield guess, submit
+        yield add, submit
         with contextlib.suppress(*_FAILURES):
             if build and name:
                 cache.write(name, build.finish().read_bytes())

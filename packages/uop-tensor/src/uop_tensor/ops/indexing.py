@@ -34,14 +34,14 @@ if TYPE_CHECKING:
 
 
 def within(index: UOp, low: int, high: int, message: str, also: int | None = None) -> UOp:
-    """`index`, as i32 or i64. It faults unless each element is in [low, high), or is `also`."""
+    """`index`, as i32 if that will do. It faults unless each is in [low, high), or is `also`."""
     if not index.dtype.is_int:
         raise TypeError(f"indices and labels must be integers, not {index.dtype}")
-    small = index.dtype is not dtypes.i64 and max(-low, high, abs(also or 0)) < 2**31
-    index = index.cast(dtypes.i32 if small else dtypes.i64)
+    dtype = dtypes.i32 if max(-low, high, abs(also or 0)) < 2**31 else dtypes.i64
+    index = index if index.dtype is dtypes.i64 else index.cast(dtype)
     fits = index.lt(high).apply(Op.AND, index.lt(low) ^ True)
     fits = fits if also is None else fits.apply(Op.OR, equal(index, also))
-    return UOp(Op.GUARD, (index, fits), Hazard("index", message))
+    return UOp(Op.GUARD, (index, fits), Hazard("index", message)).cast(dtype)
 
 
 def position_on_axis(index: UOp, n: int) -> UOp:

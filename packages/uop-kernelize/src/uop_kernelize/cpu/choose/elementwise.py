@@ -36,7 +36,7 @@ def elementwise_candidates(work: Problem) -> Iterator[Schedule]:
     if lane is None:
         yield Loops(work.names(outer), tasks=tasks)
         return
-    lanes = lanes_for(extent(lane), work.context.target)
+    lanes = lanes_for(extent(lane), work.context.target, work.lane_bytes)
     if (row := _row_to_transpose(work, outer, lane, lanes)) is not None:
         yield Squares(work.name(row), work.name(lane), lanes, tasks)
     plain = Loops(work.names([*outer, lane]), work.name(lane), lanes, tasks=tasks)

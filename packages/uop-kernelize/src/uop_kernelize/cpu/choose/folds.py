@@ -93,7 +93,7 @@ def _across(work: Problem, lane: UOp, tasks: int) -> Iterator[Loops]:
     update = nest.accumulate(UOp.alloc(0, nest.total.dtype, 1).at(0))
     short = volume(nest.fold_axes) <= UNROLLED_FOLD and expression_cost([update]) <= 2 * DEAR_TERM
     order = work.names([*_outer(nest, lane), lane, *nest.fold_axes])
-    lanes = lanes_for(extent(lane), work.context.target)
+    lanes = lanes_for(extent(lane), work.context.target, work.lane_bytes)
     for unroll in (work.fold_axes, ()) if short else ((), work.fold_axes):
         schedule = Loops(order, work.name(lane), lanes, unroll=unroll, tasks=tasks)
         yield from with_more_vectors(schedule, extent(lane))
@@ -142,8 +142,10 @@ def _partials(work: Problem, lane: UOp, tasks: int) -> Partials:
     """The partial results that the fold's order asks for, less those that no term would reach."""
     order, size, accumulators = work.nest.order, extent(lane), _accumulators(work)
     if order is None or order.way is not Way.LANES:
-        lanes = lanes_for(size, work.context.target)
-        return Partials(work.name(lane), lanes, min(accumulators, size // lanes), tasks=tasks)
+        lanes = lanes_for(size, work.context.target, work.lane_bytes)
+        waits = work.nest.total.dtype.is_float  # adding an integer takes one cycle
+        vectors = min(accumulators if waits else 1, size // lanes)
+        return Partials(work.name(lane), lanes, vectors, tasks=tasks)
     reach = 1 << (size - 1).bit_length()
     lanes = min(order.lanes, reach)
     vectors = min(order.vectors, reach // lanes)
