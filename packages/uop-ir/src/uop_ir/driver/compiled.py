@@ -119,7 +119,9 @@ class Compiled:
         if self.debug >= 2:
             for number, timing in enumerate(self.profile(buffers)):
                 print(f"{number:4} {timing}", file=sys.stderr)
-        elif (code := self.program.run(self._all(buffers))) != -1:
+            return
+        arrays = buffers if len(buffers) == self._plain_count else self._all(buffers)
+        if (code := self.program.run(arrays)) != -1:
             raise self._fault(code)
 
     def profile(self, buffers: Sequence[NDArray[Any]], repeats: int = 1) -> list[KernelTime]:
@@ -145,6 +147,11 @@ class Compiled:
                 _zeros_and_ones(x) if k in self._bool_slots else x for k, x in enumerate(buffers)
             ]
         return [*buffers, *self.constants] if self.constants else buffers
+
+    @cached_property
+    def _plain_count(self) -> int | None:
+        """The number of buffers, if `_all` has nothing to do but count them."""
+        return None if self._bool_slots or self.constants else len(self.graph.buffers)
 
     @cached_property
     def _bool_slots(self) -> set[int]:

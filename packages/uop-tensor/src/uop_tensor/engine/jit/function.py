@@ -104,7 +104,9 @@ class _Compiled:
                 only_tensors = False
                 break
             value = x._value
-            key += places.setdefault(x, len(places)), value.type, 2 if value.leaf else value.tracked
+            key.append(places.setdefault(x, len(places)))
+            key.append(value.type)
+            key.append(2 if value.leaf else value.tracked)
         if only_tensors:
             given, arguments = None, [*places]
         else:

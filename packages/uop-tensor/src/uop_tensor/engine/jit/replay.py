@@ -14,7 +14,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter
 from sys import getrefcount
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,8 +40,6 @@ if TYPE_CHECKING:
     from uop_ir import Settings
 
 Store = Callable[[], Callable[[], None]]  # prepares a change of Python state, and gives it
-
-_VALUE, _BLOCK, _ARRAY = map(attrgetter, ("_value", "block", "block.array"))
 
 
 class Slot:
@@ -243,8 +240,12 @@ class Replay:
         self, tensors: list[Handle], debug: int, started: float, stores: Sequence[Store]
     ) -> Any:
         """Run the plan on `tensors`, and then make all of the step's changes, or none."""
-        values = [*map(_VALUE, tensors)]
-        if state.pending or None in map(_BLOCK, values):
+        values, is_lazy = [], bool(state.pending)
+        for tensor in tensors:  # No variable may keep a value, whose holders are counted later.
+            values.append(tensor._value)
+            if values[-1].block is None:
+                is_lazy = True
+        if is_lazy:
             realize([x for x in values if x.block is None])
         if open_loans:
             await_loans(values)
@@ -281,7 +282,8 @@ class Replay:
             for k, result in self.lendable:
                 if getrefcount(values[k]) == 4:
                     loan.take(values[k], result)
-        arrays += map(_ARRAY, values)
+        for value in values:
+            arrays.append(value.block.array)  # type: ignore[union-attr]
         for read, dtype in self.host:
             arrays.append(np.array(read(), dtype).ravel())
         arrays += self.constant_arrays
