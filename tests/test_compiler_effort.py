@@ -45,7 +45,7 @@ def test_few_passes_give_the_bits_of_all(name):
 
 
 def test_scalar_loops_and_much_math_get_all_the_passes():
-    assert not all(scheduled(compiled(lambda x: x.argsort()).source))
+    assert not all(scheduled(compiled(lambda x: x.flatten().cumsum(0)).source))
     assert not any(scheduled(compiled(Tensor.exp, "exact").source))
     assert not any(scheduled(compiled(lambda x: (x[:, None] + x).exp()).source))
 
@@ -56,6 +56,18 @@ def test_a_kernel_that_does_most_of_a_long_plans_work_gets_all_the_passes():
         return tall @ tall.T
 
     assert scheduled(compiled(product).source) == [True, False]
+
+
+def test_a_loss_and_a_lookup_use_no_vector_wider_than_a_register():
+    labels = Tensor(np.arange(96), uop_ir.dtypes.i64)
+    for program in (lambda x: x.cross_entropy(labels), lambda x: x[labels] * 2):
+        assert f"i64x{cpu.vector_unit()[0] // 4}" not in compiled(program).source
+
+
+def test_a_scalar_that_a_loop_leaves_alone_is_read_before_it():
+    source = compiled(lambda x: x * x[:, :1]).source
+    (loop,) = (x for x in re.findall(r"for \(.*\) \{\n([^{}]*)\}", source) if "splat_" in x)
+    assert loop.count("p1[") == 1
 
 
 def test_the_inner_loop_of_a_product_multiplies_no_index():

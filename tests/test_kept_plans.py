@@ -272,17 +272,18 @@ def test_an_idle_core_compiles_kernels_before_the_plan_is_complete(monkeypatch, 
     assert compiled.source == pipeline.render_plan(compiled.plan, compiled.context)
 
 
-def test_a_kernel_whose_effort_was_guessed_wrongly_is_compiled_again(monkeypatch):
-    x = UOp.param(0, dtypes.f32, (300_000,))
-    graph, sent, write = Graph.of([x], [x * 2.0]), [], build._source
-    monkeypatch.setattr(effort, "MANY_STATEMENTS", 0)
+@pytest.mark.skipif(not cpu.vector_unit()[0], reason="needs vectors")
+def test_a_kernel_is_compiled_once_when_the_rest_of_its_plan_has_settled_its_effort(monkeypatch):
+    small, large = UOp.param(0, dtypes.f32, (100_000,)), UOp.param(1, dtypes.f32, (2_000_000,))
+    graph, sent, write = Graph.of([small, large], [small * 2.0, large * 3.0]), [], build._source
+    monkeypatch.setattr(effort, "MANY_VECTORS", 0)
     monkeypatch.setattr(build, "BATCH_BYTES", 1)
     monkeypatch.setattr(cpu, "cores", lambda: 2)
     monkeypatch.setattr(build, "_source", lambda parts: sent.extend(parts) or write(parts))
-    arrays = [np.ones(x.size, np.float32) for _ in range(2)]
+    arrays = [np.ones(x.size, np.float32) for x in (small, large) * 2]
     uop_ir.compile(graph).run(arrays)
     assert [part.is_scheduled for part in sent if part.is_reusable] == [True, False]
-    assert set(arrays[1]) == {2}
+    assert (set(arrays[2]), set(arrays[3])) == ({2}, {3})
 
 
 def starts_early():

@@ -113,9 +113,10 @@ class Problem(Work):
 
     @cached_property
     def lane_bytes(self) -> int:
-        """The width of a lane. A nest with any f32 fills its vectors with those, whatever else."""
+        """The width of a lane: 8 bytes for a nest that reads 64-bit data and needs no f32."""
+        sizes = {view.dtype.itemsize for view in self.nest.reads}
         has_f32 = any(node.dtype is dtypes.f32 for node in self.nest.nodes)
-        return 4 if has_f32 else max(self.itemsize, 4)
+        return 8 if 8 in sizes and min(sizes) >= 4 and not has_f32 else 4
 
     @property
     def way(self) -> Way | None:

@@ -113,6 +113,9 @@ UOP_INLINE i32x8 either_nan_f32x8(f32x8 a, f32x8 b) {
 #if !defined(__clang__) && defined(__AVX__)
 UOP_INLINE int all_i32x8(i32x8 mask) { return __builtin_ia32_movmskps256((f32x8)mask) == 255; }
 
+#if !defined(__clang__) && defined(__AVX__)
+UOP_INLINE int all_i64x4(i64x4 mask) { return __builtin_ia32_movmskpd256((f64x4)mask) == 15; }
+
 #if !defined(__clang__) && defined(__AVX2__)
 UOP_INLINE i32x8 widen_u8x8(u8x8 x) {
   typedef char bytes __attribute__((vector_size(16)));

@@ -34,14 +34,22 @@ if TYPE_CHECKING:
 
 
 def within(index: UOp, low: int, high: int, message: str, also: int | None = None) -> UOp:
-    """`index`, as i32 if that will do. It faults unless each is in [low, high), or is `also`."""
+    """`index`, as i32 or i64. It faults unless each element is in [low, high), or is `also`."""
     if not index.dtype.is_int:
         raise TypeError(f"indices and labels must be integers, not {index.dtype}")
-    dtype = dtypes.i32 if max(-low, high, abs(also or 0)) < 2**31 else dtypes.i64
-    index = index if index.dtype is dtypes.i64 else index.cast(dtype)
+    small = index.dtype is not dtypes.i64 and max(-low, high, abs(also or 0)) < 2**31
+    index = index.cast(dtypes.i32 if small else dtypes.i64)
     fits = index.lt(high).apply(Op.AND, index.lt(low) ^ True)
     fits = fits if also is None else fits.apply(Op.OR, equal(index, also))
-    return UOp(Op.GUARD, (index, fits), Hazard("index", message)).cast(dtype)
+    return UOp(Op.GUARD, (index, fits), Hazard("index", message))
+
+
+def narrowed(index: UOp, reach: int) -> UOp:
+    """An index that was checked to lie within `reach` of 0, as i32 if that will do.
+
+    It is for one that is read many times. A vector of i64 takes two registers.
+    """
+    return index.cast(dtypes.i32) if reach < 2**31 else index
 
 
 def position_on_axis(index: UOp, n: int) -> UOp:
@@ -201,7 +209,8 @@ def _look_up(x: UOp, *rest: Any) -> UOp:
     wrapped = [stretch(position_on_axis(*x), shape) for x in zip(indices, sizes, strict=True)]
     others = [k for k in range(len(x.shape)) if k not in axes]
     table = x.permute([*axes, *others]).reshape((math.prod(sizes), *(x.shape[k] for k in others)))
-    found = UOp(Op.GATHER, (table, linear_index(wrapped, sizes)))
+    rows = linear_index(wrapped, sizes)
+    found = UOp(Op.GATHER, (table, narrowed(rows, table.shape[0]) if others else rows))
     # The new axes take the place of the old where those are neighbours, and otherwise come first.
     solid = [k for k, index in zip(axes, indices, strict=True) if index.shape] or [0]
     between = any(solid[0] < k < solid[-1] for k in others)

@@ -11,7 +11,7 @@ from uop_tensor.engine.realize import store_when_computed
 from uop_tensor.engine.record import apply, number
 from uop_tensor.engine.value import Shape
 from uop_tensor.ops.arithmetic import Operand, convert, filler
-from uop_tensor.ops.indexing import linear_index, within
+from uop_tensor.ops.indexing import linear_index, narrowed, within
 from uop_tensor.ops.rules import (
     axis_of,
     either,
@@ -47,7 +47,8 @@ def _select(x: UOp, index: UOp, axis: int, name: str) -> UOp:
     if not x.shape:
         raise ValueError(f"{name}: a scalar has no rows")
     k = axis_of(axis, len(x.shape))
-    found = UOp(Op.GATHER, (move_axis(x, k, 0), _on_axis(name, index, x.shape[k])))
+    rows = narrowed(_on_axis(name, index, x.shape[k]), x.shape[k])
+    found = UOp(Op.GATHER, (move_axis(x, k, 0), rows))
     return move_axis(found, 0, k) if k else found
 
 

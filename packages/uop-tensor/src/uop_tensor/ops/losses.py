@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from uop_ir import Hazard, Op, UOp
 from uop_tensor.engine.record import apply
-from uop_tensor.ops.indexing import within
+from uop_tensor.ops.indexing import narrowed, within
 from uop_tensor.ops.lookups import is_label
 from uop_tensor.ops.reductions import log_softmaxed
 from uop_tensor.ops.rules import (
@@ -94,6 +94,7 @@ def _class_loss(x: UOp, labels: UOp, *rest: Any) -> UOp:
         losses, counted, count = fold(costs * labels.cast(costs.dtype), Op.ADD, last), None, None
     else:
         labels = within(labels, 0, n, f"{name}: a label is outside [0, {n})", ignored)
+        labels = narrowed(labels, max(n, abs(ignored)))
         # A choice, not a product with one-hot rows: 0 * inf would be NaN.
         hit, counted = is_label(labels, n), equal(labels, ignored) ^ True
         losses = fold(hit.where(costs, 0), Op.ADD, last)

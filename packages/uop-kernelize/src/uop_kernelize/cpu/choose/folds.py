@@ -143,8 +143,9 @@ def _partials(work: Problem, lane: UOp, tasks: int) -> Partials:
     order, size, accumulators = work.nest.order, extent(lane), _accumulators(work)
     if order is None or order.way is not Way.LANES:
         lanes = lanes_for(size, work.context.target, work.lane_bytes)
-        waits = work.nest.total.dtype.is_float  # adding an integer takes one cycle
-        vectors = min(accumulators if waits else 1, size // lanes)
+        # Such a fold mostly checks indices. More vectors would only make it longer to compile.
+        is_of_indices = work.nest.total.dtype.is_int and work.lane_bytes == 8
+        vectors = min(1 if is_of_indices else accumulators, size // lanes)
         return Partials(work.name(lane), lanes, vectors, tasks=tasks)
     reach = 1 << (size - 1).bit_length()
     lanes = min(order.lanes, reach)
