@@ -63,7 +63,9 @@ def _type_for(array: NDArray[Any], asked: DType | None, typed: bool) -> DType:
     elif kind in "bf":
         dtype = dtypes.f32 if kind == "f" else dtypes.bool
     elif not typed:
-        dtype = dtypes.i32 if _fits(array, dtypes.i32) else dtypes.i64
+        if _fits(array, dtypes.i32):
+            return dtypes.i32
+        dtype = dtypes.i64
     elif kind == "u":
         dtype = {1: dtypes.u8, 2: dtypes.i32}.get(width, dtypes.i64)
     else:
@@ -76,8 +78,11 @@ def _type_for(array: NDArray[Any], asked: DType | None, typed: bool) -> DType:
 def _fits(array: NDArray[Any], dtype: DType) -> bool:
     if not array.size:
         return True
-    with np.errstate(invalid="ignore"):
-        least, most = (np.asarray(end).item() for end in (array.min(), array.max()))
+    if array.size == 1:  # such as a position, which comes with every token
+        least = most = array.item()
+    else:
+        with np.errstate(invalid="ignore"):
+            least, most = (np.asarray(end).item() for end in (array.min(), array.max()))
     return bool(dtype.limits[0] - 1 < least and most < dtype.limits[1] + 1)
 
 

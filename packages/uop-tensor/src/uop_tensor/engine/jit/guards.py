@@ -9,9 +9,10 @@ Nearly all of these functions are C, so that checking a guard takes some tens of
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum
+from functools import partial
 from operator import is_
 from types import MethodType
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from numpy.typing import NDArray
 MISSING: Any = object()  # what a place holds when it holds nothing
 PLAIN = frozenset((int, float, complex, bool, str, bytes, range, type(None), type(...)))
 CONTAINERS = (OrderedDict, dict, list, deque, set, tuple, frozenset)
+SMALLEST_BATCH = 8  # fewer guards are checked sooner one by one
 
 
 class Guard(NamedTuple):
@@ -46,12 +48,34 @@ class Guard(NamedTuple):
 
 
 class Guards:
+    """A model has thousands, and its kernels push them out of the cache between calls.
+
+    So many partials of one function are checked as a batch: one `map` over columns of arguments.
+    """
+
     def __init__(self, guards: Iterable[Guard] = ()) -> None:
         self.guards = list(guards)
-        self.checks = [[guard.read, guard.expected] for guard in self.guards]
+        alike: dict[tuple[int, int] | None, list[Any]] = defaultdict(list)
+        for guard in self.guards:
+            read: Any = guard.read
+            has_columns = type(read) is partial and read.args and not read.keywords
+            alike[(id(read.func), len(read.args)) if has_columns else None].append(guard)
+        self.checks: list[list[Any]] = []
+        self.batches: list[tuple[Callable[..., Any], list[tuple[Any, ...]], list[Any]]] = []
+        for key, some in alike.items():
+            if key and len(some) >= SMALLEST_BATCH:
+                columns = [*zip(*[guard.read.args for guard in some], strict=True)]
+                self.batches.append((some[0].read.func, columns, [x.expected for x in some]))
+            else:
+                self.checks += [[guard.read, guard.expected] for guard in some]
 
     def hold(self) -> bool:
         try:
+            for function, columns, expected in self.batches:
+                if not all(map(is_, map(function, *columns), expected)):
+                    if not all(map(same, now := [*map(function, *columns)], expected)):
+                        return False
+                    expected[:] = now
             for check in self.checks:
                 if (found := check[0]()) is not check[1]:
                     if not same(found, check[1]):
