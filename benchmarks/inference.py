@@ -116,7 +116,9 @@ def compare(workload: str, rounds: int, seconds: float, folder: Path) -> str:
     )
     ours, theirs = (np.load(folder / f"{peer}.npy") for peer in PEERS)
     error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-    cells = [*(f"{x:.1f}" for x in ms), f"{ms[1] / ms[0]:.2f}", *(f"{x:.1f}" for x in first)]
+    ratios = [b["ms"] / a["ms"] for a, b in runs]  # within a round, since the host's speed drifts
+    ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    cells = [*(f"{x:.1f}" for x in ms), ratio, *(f"{x:.1f}" for x in first)]
     return f"| {workload} | {' | '.join(cells)} | {error:.0e} |"
 
 

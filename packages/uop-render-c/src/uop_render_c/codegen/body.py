@@ -304,10 +304,13 @@ class Body:
         the stack on every step, which costs a matmul a tenth of its speed.
         """
         memory, (terms, const) = self.memories[view.memory], self._terms(view, values)
-        inner = {term: c for term, c in terms.items() if values[term].scope is self.code.scope}
-        outer = {term: c for term, c in terms.items() if term not in inner}
-        uneven = any(self.facts.ranges[term] & self._unrolled.keys() for term in outer)
-        start = self._sum(outer, values) if inner and uneven else None
+        depths = {term: values[term].scope.depth for term in terms}
+        of_row = (depths[term] for term in terms if self.facts.ranges[term] & self._unrolled.keys())
+        depth = max((n for n in of_row if n < self.code.scope.depth), default=0)
+        outer = {term: c for term, c in terms.items() if depths[term] <= depth}
+        inner = {term: c for term, c in terms.items() if term not in outer}
+        moves = self.code.scope.depth in depths.values()
+        start = self._sum(outer, values) if moves and depth else None
         if start is None or view.dtype is dtypes.bool:
             return None
         return memory.read(Address(self._sum(inner, values), const), row=memory.row(start))

@@ -67,10 +67,10 @@ class Memory:
         return text, () if base is None else (base,)
 
     def row(self, offset: Value) -> Value:
-        """A pointer that is set just before the current loop, and that the compiler must keep."""
+        """A pointer that is set as soon as its offset is known, and that the compiler must keep."""
         self.has_rows, element = True, self.element(1)
         form = Form(f"pin_{element}({self.name}, {{}})")
-        return self.code.value(form, (offset,), f"const {element} *", scope=self.code.parent)
+        return self.code.value(form, (offset,), f"const {element} *", hoist=True)
 
     def read(
         self, address: Address, lanes: int = 1, row: Value | None = None, scope: Scope | None = None

@@ -26,6 +26,8 @@ FEW_ROWS = range(2, 65)
 PANEL_WIDTH = 16
 # A convolution packs its kernel again for each block of places, so it gains up to this many.
 FEW_PLACES = 8192
+# A kernel of one tap is small, so packing it takes a smaller share of the time. Fitted.
+FEW_PLACES_FOR_ONE_TAP = 256
 # Our kernelizer sums channels in blocks of this many. Any other order would only be slower.
 CHANNEL_BLOCK = 64
 
@@ -108,7 +110,8 @@ def _axis_in_product(recipe: Recipe, k: int) -> int | None:
         windows = [u for u in nodes if u.op is Op.WINDOW and u.arg.size == shape[2:]]
         channels = [u.src[0].shape[1 - len(shape) :][0] for u in windows]
         places = recipe.outputs[0].size // shape[0]
-        return 1 if k == 1 and channels == [shape[1]] and places <= FEW_PLACES else None
+        few = FEW_PLACES if math.prod(shape[2:]) > 1 else FEW_PLACES_FOR_ONE_TAP
+        return 1 if k == 1 and channels == [shape[1]] and places <= few else None
     for node in nodes:
         if node.op is Op.REDUCE and node.arg.pop == 1:
             product, axis = _behind_views(node.src[0], 0)
