@@ -453,3 +453,22 @@ def test_a_model_changed_at_random_trains_as_in_the_plain_loop(seed):
         return [*losses, *shift.tolist(), net.calls]
 
     assert train(jit) == pytest.approx(train(plain), rel=1e-4, abs=1e-6)
+
+
+def test_each_of_many_like_guards_counts_and_an_equal_value_passes():
+    table, traces = {k: k + 0.5 for k in range(20)}, []
+
+    @jit
+    def f(x):
+        traces.append(1)
+        for k in range(20):
+            x = x + table[k]
+        return x
+
+    x = Tensor([0.0])
+    assert f(x).item() == 200
+    table[7] = float("7.5")
+    assert (f(x).item(), f(x).item(), len(traces)) == (200, 200, 1)
+    for changes, k in enumerate((0, 7, 19), 1):
+        table[k] += 1
+        assert f(x).item() == 200 + changes

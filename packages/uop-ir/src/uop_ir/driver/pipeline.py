@@ -56,8 +56,6 @@ from uop_ir.swap.verify import broke, verify_plan
 from uop_ir.walk import substitute, toposort, transform
 
 _SPARING_STAGES = ("simplifier", "kernelizer", "renderer", "runtime")
-# Searching this many new objects for cycles takes about ten milliseconds.
-_MANY_OBJECTS = 50_000
 _LOOPING_OPS = frozenset((Op.RANGE, Op.REDUCE, Op.REDUCE_PREFIX, Op.EXPAND))
 
 
@@ -136,17 +134,8 @@ def _plan_and_render(
     with stage("renderer").for_our_runtime(make, context, tell) as source:
         if key:
             keep(key, Rendered(plan, source, hazards), context)
-        _put_off_collection()
-    return Rendered(plan, source, hazards)
-
-
-def _put_off_collection() -> None:
-    """Count what a long compile has made as old, so that the next collection need not search it."""
-    if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
-        gc.freeze()
-        gc.unfreeze()
-    else:
         gc.collect(0)  # It is overdue, and while the compiler works it keeps nobody waiting.
+    return Rendered(plan, source, hazards)
 
 
 @_without_cycle_collection()
