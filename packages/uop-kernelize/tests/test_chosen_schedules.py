@@ -1,4 +1,4 @@
-"""What our scheduler chooses for three machines, and that the kernels are made as it says.
+"""What our scheduler chooses for four machines, and that the kernels are made as it says.
 
 These guard speed. A pin changes only together with a timing that shows the new choice is better.
 """
@@ -32,7 +32,8 @@ from uop_ir import AxisKind, Context, Graph, Op, UOp, dtypes, options, toposort
 from uop_kernelize import Tiles, kernelize
 from uop_kernelize.cpu.legal import why_illegal
 
-MACHINES = {"avx2": AVX2, "avx512": AVX512, "neon": NEON}
+ICE_LAKE = replace(AVX512, l1_bytes=48 << 10, l2_bytes=1280 << 10)
+MACHINES = {"avx2": AVX2, "avx512": AVX512, "ice lake": ICE_LAKE, "neon": NEON}
 
 PROGRAMS = {
     "square product": (matmul, (1024, 1024), (1024, 1024)),

@@ -12,7 +12,7 @@ from test_c_fast_math import REFERENCES, ulps
 from test_c_loops import add_strides, add_transposes
 
 from uop_ir import Context, Op, Target, dtypes
-from uop_render_c import render
+from uop_render_c import cpu, render
 
 pytestmark = pytest.mark.slow
 
@@ -109,3 +109,22 @@ def test_narrow_types_get_their_instructions(compiler, processor, lanes, instruc
     lines, register = (tmp_path / "a.s").read_text().splitlines(), "ymm" if lanes == 8 else "zmm"
     for instruction in instructions.split():
         assert any(instruction in line and register in line for line in lines), instruction
+
+
+def test_the_target_has_the_sizes_of_this_machines_caches(monkeypatch, tmp_path):
+    described = [
+        "1 Data 48K 3",
+        "1 Instruction 32K 3",
+        "2 Unified 2048K 00,03",
+        "3 Unified 9000K ff",
+    ]
+    for k, words in enumerate(described):
+        (folder := tmp_path / f"index{k}").mkdir()
+        for name, word in zip(
+            ("level", "type", "size", "shared_cpu_map"), words.split(), strict=True
+        ):
+            (folder / name).write_text(f"{word}\n")
+    monkeypatch.setattr(cpu, "CACHES", tmp_path)
+    monkeypatch.setattr(cpu, "caches", cpu.caches.__wrapped__)
+    target = render.target(Context())
+    assert (target.l1_bytes, target.l2_bytes) == (48 << 10, 1024 << 10)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from uop_tensor import Tensor, dtypes, jit, nn, plan
+from uop_tensor.nn.walk import holders
 
 BITS = [8, 4]
 
@@ -60,7 +61,7 @@ def test_each_block_is_as_accurate_as_its_own_size_allows(bits, error):
 def test_a_layer_multiplies_by_what_it_holds(bits, block, rows):
     layer, x = nn.quantize(nn.Linear(100, 45), bits, block), normal(rows, 100)
     layer.bias.assign(Tensor(normal(45)))
-    weight = decoded(vars(layer)["weight"]).T
+    weight = decoded(vars(layer)["weight"].T).T
     assert np.array_equal(layer.weight.numpy(), weight)
     np.testing.assert_allclose(layer(Tensor(x)).numpy(), x @ weight + normal(45), atol=1e-5)
     with pytest.raises(ValueError, match="inner sizes 128 and 100 differ"):
@@ -99,15 +100,14 @@ def test_every_way_of_sharing_keeps_one_matrix():
     layers = pickle.loads(pickle.dumps(layers))
     weights = [layer.weight.numpy() for layer in layers]
     assert all(np.array_equal(w, weights[0].T) for w in weights[1:])
-    matrices = [getattr(held := vars(layer)["weight"], "source", held) for layer in layers]
-    assert len(set(matrices)) == 1
+    assert len({x for _, x in holders(layers) if isinstance(x, nn.Quantized)}) == 1
 
 
 def test_a_part_keeps_its_bits_when_the_whole_is_quantised():
     model = Model()
     nn.quantize(model.body, 4)
     nn.quantize(model, 8)
-    assert [vars(layer)["weight"].bits for layer in (model.body[0], model.embed)] == [4, 8]
+    assert (vars(model.body[0])["weight"].T.bits, vars(model.embed)["weight"].bits) == (4, 8)
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -186,3 +186,33 @@ def test_loading_holds_a_checkpoint_once_or_not_at_all(tmp_path):
     assert peak_of(lambda: nn.load(path)) < 1.03 * whole
     assert peak_of(lambda: nn.load(path, lambda _, w: nn.Quantized(w))) < 0.58 * whole
     assert nn.load(path, lambda name, w: (name, w.shape))["w5"] == ("w5", matrix.shape)
+
+
+def test_a_square_matrix_is_never_taken_for_its_transpose():
+    layer, x = nn.Linear(64, 64), Tensor.randn(3, 64)
+    expected = layer(x).numpy()
+    layer.weight = nn.Quantized(layer.weight)
+    np.testing.assert_allclose(layer(x).numpy(), expected, atol=0.03)
+    with pytest.raises(nn.CheckpointError, match=r"missing: weight\.T\.codes"):
+        nn.load_state_dict(nn.quantize(nn.Linear(64, 64)), nn.state_dict(layer))
+
+
+def test_another_width_in_as_many_blocks_does_not_load():
+    with pytest.raises(nn.CheckpointError, match=r"weight\.T\.columns"):
+        nn.load_state_dict(
+            nn.quantize(nn.Linear(40, 8)), nn.state_dict(nn.quantize(nn.Linear(60, 8)))
+        )
+
+
+def test_a_summary_counts_the_weights_and_the_bytes_that_they_take():
+    found = nn.summary(nn.quantize(nn.Linear(1024, 512), bits=4))
+    assert (found.trainable, found.frozen) == (512, 1024 * 512)
+    assert found.table.splitlines()[1].split()[:6] == [
+        "weight",
+        "Linear",
+        "(1024,",
+        "512)",
+        "4",
+        "bits",
+    ]
+    assert "in 0.30 MB" in found.table

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from uop_ir import Context, Exporter, Kernel, Op, Plan, Target
 from uop_render_c import cpu
@@ -26,8 +27,8 @@ class _Renderer:
         if context.portable:
             return Target(ops=self.ops, parallel_loops=True)
         ops = self.ops | {Op.PREFETCH} | cpu.dot_products()
-        cores = os.cpu_count() or 1
-        return Target(*cpu.vector_unit(), threads=True, ops=ops, cores=cores, parallel_loops=True)
+        machine: dict[str, Any] = {"cores": os.cpu_count() or 1, **cpu.caches()}
+        return Target(*cpu.vector_unit(), threads=True, ops=ops, parallel_loops=True, **machine)
 
     @property
     def export(self) -> Exporter:

@@ -20,9 +20,12 @@ def progress(wanted: bool = True) -> Iterator[Callable[[str], None]]:
     def show() -> None:
         if finished.wait(QUIET_SECONDS):
             return
+        import shutil
+
         from tqdm import tqdm
 
-        with tqdm(bar_format="{desc}", leave=False) as line:
+        columns, rows = shutil.get_terminal_size()  # which has a default for a window of no size
+        with tqdm(bar_format="{desc}", leave=False, ncols=columns - 1, nrows=rows) as line:
             while not finished.is_set():
                 elapsed = tqdm.format_interval(time.monotonic() - started)
                 line.set_description_str(f"compiling: {notes[-1]} [{elapsed}]")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from uop_tensor.internal import adopt
-from uop_tensor.nn.quantized import Quantized
+from uop_tensor.nn.quantized import Transposed
 from uop_tensor.nn.weights import Weight
 from uop_tensor.tensor import Tensor
 
@@ -36,7 +36,7 @@ class Linear:
     `weight` is `(n_in, n_out)`, the transpose of PyTorch's, uniform in ±1/√n_in. `bias` is zero.
     """
 
-    weight, bias = Weight[Tensor](transposed=True), Weight[Tensor | None]()
+    weight, bias = Weight[Tensor](), Weight[Tensor | None]()
 
     def __init__(self, n_in: int, n_out: int, bias: bool = True) -> None:
         check_sizes(self, n_in=n_in, n_out=n_out)
@@ -45,8 +45,8 @@ class Linear:
         self.bias = filled(n_out, 0) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        if isinstance(held := self.__dict__.get("weight"), Quantized):
-            return held.linear(x, self.bias)
+        if isinstance(held := self.__dict__.get("weight"), Transposed):
+            return held.T.linear(x, self.bias)
         return x.linear(self.weight, self.bias)
 
 

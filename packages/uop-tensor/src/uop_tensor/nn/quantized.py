@@ -43,7 +43,9 @@ class Quantized:
             low, high = codes.unsqueeze(2).chunk(2, -1)
             codes = (low + 8) | (high << 4)
         self.codes, self.scales = codes.cast(dtypes.i8), scales.squeeze(-1)
-        Tensor.realize_all(self.codes, self.scales)
+        # It has no elements. A load checks its shape, since the padding hides the true width.
+        self.columns = Tensor.zeros(0, columns, dtype=dtypes.i8)
+        Tensor.realize_all(self.codes, self.scales, self.columns)
 
     def __repr__(self) -> str:
         return f"<Quantized {self.shape} in {self.bits} bits>"
@@ -63,6 +65,17 @@ class Quantized:
     def _whole_blocks(self) -> Tensor:
         whole: Tensor = apply(_dequantized, (self.codes, self.scales))
         return whole
+
+
+class Transposed:
+    """A weight that is the transpose of a `Quantized`, as that of a `Linear` is.
+
+    Its state has names of its own, such as `weight.T.codes`, so a square matrix cannot be loaded
+    the wrong way round.
+    """
+
+    def __init__(self, matrix: Quantized) -> None:
+        self.T = matrix
 
 
 def check_format(bits: int, block: int) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from uop_tensor.engine.memory import release_idle
 from uop_tensor.nn.layers import Embedding, Linear
-from uop_tensor.nn.quantized import Quantized, check_format, check_matrix
+from uop_tensor.nn.quantized import Quantized, Transposed, check_format, check_matrix
 from uop_tensor.nn.walk import holders
 from uop_tensor.nn.weights import Tied
 from uop_tensor.tensor import Tensor
@@ -24,12 +24,12 @@ class _Use(NamedTuple):
     layer: Linear | Embedding
 
     @property
-    def held(self) -> Tensor | Tied | Quantized:
-        held: Tensor | Tied | Quantized = vars(self.layer)["weight"]
+    def held(self) -> Tensor | Tied | Quantized | Transposed:
+        held: Tensor | Tied | Quantized | Transposed = vars(self.layer)["weight"]
         return held
 
     @property
-    def source(self) -> Tensor | Quantized:
+    def source(self) -> Tensor | Quantized | Transposed:
         held = self.held
         return held.source if isinstance(held, Tied) else held
 
@@ -69,11 +69,12 @@ def _replace(uses: list[_Use], bits: int, block: int) -> None:
     matrix = Quantized(source.T if turned else source, bits, block)
     for use in uses:
         held = use.held
-        if isinstance(held, Tied) or turned != isinstance(use.layer, Linear):
-            view = held.view if isinstance(held, Tied) else Tensor.detach
-            vars(use.layer)["weight"] = Tied(matrix, _OfTranspose(view) if turned else view)
+        if isinstance(held, Tied):
+            vars(use.layer)["weight"] = Tied(
+                matrix, _OfTranspose(held.view) if turned else held.view
+            )
         else:
-            vars(use.layer)["weight"] = matrix
+            vars(use.layer)["weight"] = Transposed(matrix) if turned else matrix
 
 
 @dataclass(frozen=True)

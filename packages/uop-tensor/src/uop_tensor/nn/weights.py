@@ -23,7 +23,7 @@ from uop_tensor.engine.handle import Handle, point, state
 from uop_tensor.engine.realize import realize_soon
 from uop_tensor.engine.value import Leaf, Shape, Value, Walk
 from uop_tensor.errors import warn
-from uop_tensor.nn.quantized import Quantized
+from uop_tensor.nn.quantized import Quantized, Transposed
 from uop_tensor.tensor import Tensor
 
 T = TypeVar("T", bound=Tensor | None)
@@ -51,13 +51,7 @@ class Tied:
 
 
 class Weight(Generic[T]):
-    """An attribute of a layer that holds one of its weights, a `Tied` or a `Quantized`.
-
-    With `transposed`, the weight is the transpose of the `Quantized` matrix.
-    """
-
-    def __init__(self, transposed: bool = False) -> None:
-        self.transposed = transposed
+    """An attribute of a layer that holds one of its weights, a `Tied` or a `Quantized`."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -72,7 +66,9 @@ class Weight(Generic[T]):
             source = held.source
             held = held.view(source.float() if isinstance(source, Quantized) else source)
         elif isinstance(held, Quantized):
-            held = held.float().T if self.transposed else held.float()
+            held = held.float()
+        elif isinstance(held, Transposed):
+            held = held.T.float().T
         return held  # type: ignore[no-any-return]
 
     def __set__(self, layer: object, new: T | Tied | Quantized) -> None:
