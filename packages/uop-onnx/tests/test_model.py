@@ -185,8 +185,8 @@ def test_the_standard_interface():
 
 @pytest.mark.parametrize("wrap", [lambda model: model, jit], ids=["plain", "jit"])
 def test_weights_of_half_the_range_may_be_given_the_whole(wrap):
-    text = "(uint8[8, 64] x) => (int32[8, 32] y) { y = MatMulInteger(x, w) }"
-    x, w = np.full((8, 64), 255, np.uint8), np.tile(np.int8([64, -64]), (64, 16))
+    text = "(uint8[n, 64] x) => (int32[n, 32] y) { y = MatMulInteger(x, w) }"
+    x, w = np.full((64, 64), 255, np.uint8), np.tile(np.int8([64, -64]), (64, 16))
     model = load(text, w=w)
     run = wrap(model)
     listed = uop_ir.Op.DOT_SATURATING in uop_ir.make_plan(uop_ir.Graph.of([], []))[1].target.ops
@@ -197,3 +197,7 @@ def test_weights_of_half_the_range_may_be_given_the_whole(wrap):
         ops = {u.op for timing in timings for u in uop_ir.toposort(timing.kernel.body)}
         is_half = run is model and weights.max() <= 64
         assert (uop_ir.Op.DOT_SATURATING in ops) == (listed and is_half)
+    checks = listed and run is model  # With few rows there is that kernel more, and no clip.
+    assert kernels_of(run, x[:8]) == kernels_of(jit(model), x[:8]) + checks
+    model.weights["w"] = w
+    assert np.array_equal(run(x).numpy(), x.astype(int) @ w)

@@ -14,6 +14,7 @@ import numpy as np
 
 from uop_ir import DType
 from uop_onnx.errors import ModelError, UnsupportedError
+from uop_onnx.ranges import clipped
 from uop_onnx.table import Operator
 from uop_onnx.values import MOST_FOLDED, Array, dtype_of, tensor, widened
 from uop_tensor import JitError, Tensor
@@ -72,11 +73,15 @@ class Graph:
 
 @dataclass(frozen=True)
 class Scope:
-    """What a graph can see. `eager` is whether tensors may be computed along the way."""
+    """What a graph can see. `eager` is whether tensors may be computed along the way.
+
+    The `small` weights use only half of their range: see `ranges`.
+    """
 
     weights: Mapping[str, Tensor]
     eager: bool
     values: Mapping[str, Any] = field(default_factory=dict)
+    small: Sequence[Tensor] = ()
 
     def run(self, graph: Graph, inputs: Sequence[Any] = ()) -> list[Any]:
         if len(inputs) != len(graph.inputs):
@@ -116,6 +121,8 @@ class Scope:
         for k, convert in enumerate(op.converters(len(operands))):
             if convert and operands[k] is not None:
                 operands[k] = convert(operands[k])
+        if self.small:
+            operands = clipped(node, operands, self.small)
         if op.widens and (dtype := operands[0].dtype).is_storage:
             pairs = zip(node.inputs, operands, strict=True)
             wide = [unrounded.get(k, widened(x)) if isinstance(x, Tensor) else x for k, x in pairs]

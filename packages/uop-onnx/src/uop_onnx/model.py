@@ -19,7 +19,7 @@ from uop_onnx.errors import ModelError, UnsupportedError
 from uop_onnx.files import read_model
 from uop_onnx.graph import Graph, Port, Scope
 from uop_onnx.inputs import matched
-from uop_onnx.ranges import HalfRanges, Weights, clipped
+from uop_onnx.ranges import HalfRanges, Weights
 from uop_onnx.reader import read
 from uop_onnx.values import dtype_of, tensor
 from uop_tensor import JitError, Tensor, jit, pure
@@ -96,7 +96,7 @@ class _Caller:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.results, self.eager = graph, _tuple_of(graph.outputs), False
         self.weights: Weights = {}
-        self.ranges = HalfRanges({})
+        self.ranges: HalfRanges | None = None
         self.compiled: dict[Hashable, Callable[..., tuple[Tensor, ...]]] = {}
 
     def call(self, weights: Weights, inputs: Sequence[Any], named: dict[str, Any]) -> Any:
@@ -107,25 +107,31 @@ class _Caller:
             except JitError:
                 self.eager = True
         if self.eager:
-            results = _evaluate(self.graph, ports, True, weights, tensors)
+            results = _evaluate(self.graph, ports, True, (), weights, tensors)
         return results[0] if len(results) == 1 else self.results(*results)
 
     def _jitted(self, weights: Weights, ports: tuple[Port, ...]) -> Callable[..., Any]:
-        if weights is not self.weights:
-            self.weights, self.ranges, self.compiled = weights, HalfRanges(weights), {}
+        if weights is not self.weights or self.ranges is None:
+            self.weights, self.ranges, self.compiled = weights, HalfRanges(self.graph, weights), {}
         small = self.ranges.names()
         if (function := self.compiled.get((ports, small))) is None:
-            evaluate = pure(functools.partial(_evaluate, self.graph, ports, False))
-            function = jit(lambda *inputs: evaluate(clipped(weights, small), inputs))
+            evaluate = pure(functools.partial(_evaluate, self.graph, ports, False, small))
+            function = jit(lambda *inputs: evaluate(weights, inputs))
             self.compiled[ports, small] = function
         return function
 
 
 def _evaluate(
-    graph: Graph, ports: Sequence[Port], eager: bool, weights: Weights, inputs: Sequence[Tensor]
+    graph: Graph,
+    ports: Sequence[Port],
+    eager: bool,
+    small: Sequence[str],
+    weights: Weights,
+    inputs: Sequence[Tensor],
 ) -> tuple[Tensor, ...]:
     with np.errstate(all="ignore"):  # folded arithmetic wraps and overflows as compiled code does
-        results = Scope(weights, eager).run(replace(graph, inputs=list(ports)), inputs)
+        scope = Scope(weights, eager, small=[weights[name] for name in small])
+        results = scope.run(replace(graph, inputs=list(ports)), inputs)
     for port, x in zip(graph.outputs, results, strict=True):
         if not isinstance(x, Tensor | np.ndarray) or port.dtype not in (None, dtype_of(x)):
             raise ModelError(f"the output {port.name!r} is not the {port.dtype} that it declares")

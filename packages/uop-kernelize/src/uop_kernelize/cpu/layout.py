@@ -109,5 +109,6 @@ def _with_plain_last(nest: Nest, view: UOp) -> Layout | None:
     terms = Linear.of(view.src[1]).terms
     plain = [axis for axis in nest.axes if axis in terms and extent(axis) >= FEWEST_LANES]
     in_clamps = toposort(u for u in toposort(terms) if u.op is Op.MIN)
-    clamped = not (set(nest.axes) - nest.steering).isdisjoint(in_clamps)
+    # An axis that counts the pieces of a long fold is clamped too, but never goes in the lanes.
+    clamped = any(axis in in_clamps for axis in nest.axes if axis not in nest.steering)
     return min(Layout(terms[axis], extent(axis)) for axis in plain) if plain and clamped else None

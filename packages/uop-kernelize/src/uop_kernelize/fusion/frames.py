@@ -36,13 +36,15 @@ def write_into_frames(groups: list[Group], blocks: Blocks) -> list[Group]:
             continue
         middle, *frame = parts
         (image,), (padded,) = kept[k].reads, kept[k].writes
-        moved = {j: _moved(kept[j], middle) for j in users[image] if j != k}
-        if not all(moved.values()):
+        others = [j for j in users[image] if j != k]
+        moved = {j: new for j in others if (new := _moved(kept[j], middle))}
+        if len(moved) < len(others):
             continue
         (padding,) = kept.pop(k).steps
-        kept |= {j: group for j, group in moved.items() if group}
+        kept |= moved
         maker = users[image][0]
         kept[maker] = Group((*(replace(padding, work=x) for x in frame), *kept[maker].steps))
+        # Several nests now write the padded block, and they rely on the order of its elements.
         blocks.single.discard(padded)
         blocks.free.difference_update((image, padded))
     return list(kept.values())
@@ -66,7 +68,10 @@ def _middle_and_frame(group: Group, blocks: Blocks) -> list[Nest] | None:
 
 
 def _moved(group: Group, copy: Nest) -> Group | None:
-    """The group on the place to which `copy` would take the image, if its indices stay simple."""
+    """The group, using each element of the image at the place to which `copy` would take it.
+
+    It is None if the group runs in tiles of rows, or if an index would need a division.
+    """
     (image, source), (padded, target) = copy.reads[0].src, copy.writes[0].src
     old, new = Linear.of(source), Linear.of(target)
 

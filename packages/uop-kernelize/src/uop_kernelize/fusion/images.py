@@ -94,18 +94,19 @@ def _narrow(nodes: list[UOp]) -> set[UOp]:
     """
     found = (c for node in nodes if (c := _convolution(node)))
     windows = {c.window for c in found if c.channels == 1 and not c.is_dense}
-    is_trained = bool(windows) and _has_other_sums(windows, nodes)
+    has_gradients = bool(windows) and _has_other_sums(windows, nodes)
 
     def gains(image: UOp) -> bool:
         if image.op is Op.PERMUTE and image.src[0].op is Op.STAGE:
             return False
-        return image.shape[-1] < WIDE_PLANE or not (is_trained or padded_result(image) is None)
+        can_be_framed = padded_result(image) is not None
+        return image.shape[-1] < WIDE_PLANE or (can_be_framed and not has_gradients)
 
     return {x for x in windows if _channels(x) >= FEW_CHANNELS and gains(x.src[0])}
 
 
 def _has_other_sums(windows: set[UOp], nodes: list[UOp]) -> bool:
-    """Whether the windows' patches are factors in more products than there are windows."""
+    """Whether the windows' patches are in a second product, such as a kernel's gradient."""
     patches = set(windows)
     for node in nodes:
         if node.op in MOVEMENT_OPS and node.src[0] in patches:

@@ -56,7 +56,8 @@ def padded_result(x: UOp) -> UOp | None:
     """The image that `x` pads, if that is a reduction's result, or is made of one elementwise."""
     is_padded = False
     while x.op in (Op.PAD, Op.PERMUTE, Op.RESHAPE) or (x.op is Op.WHERE and not is_padded):
-        x, is_padded = x.src[x.op is Op.WHERE], is_padded or x.op is Op.PAD
+        is_padded |= x.op is Op.PAD
+        x = x.src[1] if x.op is Op.WHERE else x.src[0]  # a choice pads with other than zeros
 
     def in_line(u: UOp) -> tuple[UOp, ...]:
         return u.src if u.op in ELEMENTWISE_OPS or u.op in (Op.PERMUTE, Op.RESHAPE) else ()

@@ -306,6 +306,7 @@ class Body:
         memory, (terms, const) = self.memories[view.memory], self._terms(view, values)
         depths = {term: values[term].scope.depth for term in terms}
         of_row = (depths[term] for term in terms if self.facts.ranges[term] & self._unrolled.keys())
+        # The pointer takes all that is known once the row is. With no such row, there is no depth.
         depth = max((n for n in of_row if n < self.code.scope.depth), default=0)
         outer = {term: c for term, c in terms.items() if depths[term] <= depth}
         inner = {term: c for term, c in terms.items() if term not in outer}

@@ -30,15 +30,16 @@ class PartWriter:
         self.abi = fixed_source("abi.h")
         self._target = context.target
         self._known: dict[Function, tuple[Needs, float]] = {}  # with `work_to_hide_in`
-        self._unsettled: list[Function] = []
+        self._unsettled: dict[Function, Kernel] = {}
         self._work = 0
 
     def early_parts(self, kernel: Kernel) -> list[Part]:
         """Given the plan's next kernel, the new parts that the rest of the plan cannot change."""
         self._work += work_of(kernel)
-        waiting = self._unsettled + [f for f in self.functions.of(kernel) if f not in self._known]
-        self._unsettled = [f for f in waiting if self._work < self._about(f, kernel)[1] < math.inf]
-        return [self.part(f, kernel, self._work)[1] for f in waiting if f not in self._unsettled]
+        self._unsettled |= {f: kernel for f in self.functions.of(kernel) if f not in self._known}
+        enough = {f: self._about(f, owner)[1] for f, owner in self._unsettled.items()}
+        settled = [f for f, work in enough.items() if work <= self._work or work == math.inf]
+        return [self.part(f, self._unsettled.pop(f), self._work)[1] for f in settled]
 
     def _about(self, function: Function, kernel: Kernel) -> tuple[Needs, float]:
         if function not in self._known:

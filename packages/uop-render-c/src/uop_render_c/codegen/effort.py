@@ -19,10 +19,10 @@ from uop_render_c.codegen.templates import Name, paragraphs
 FEW_STATEMENTS = 512
 SMALL_SHARE = 1 / 16
 
-# The passes make a loop around a math function a tenth faster. That is about a microsecond on this
-# few vector statements.
+# The passes make a loop around a math function a tenth faster. In a kernel of no more vector
+# statements than this, that saves only a microsecond.
 FEW_VECTORS = 4096
-# On more, it is still lost in a plan that runs this many statements for each one with math.
+# In a larger one, it is still lost in a plan that runs this many statements for each one with math.
 STATEMENTS_TO_HIDE_MATH = 256
 
 # The passes make a product up to a twentieth faster. That is worth their time for a kernel that has
@@ -37,7 +37,10 @@ def work_of(kernel: Kernel) -> int:
 
 
 def work_to_hide_in(kernel: Kernel, needs: Needs, target: Target) -> float:
-    """A kernel can do without the passes in a plan with this much work. It may be infinite."""
+    """How much work its plan must have for what the passes would save a kernel not to matter.
+
+    That is 0 if it never needs them, and infinity if it always does.
+    """
     statements = _statements_run(kernel.body)
     vector = sum(times for _, times, is_vector in statements if is_vector)
     if work_of(kernel) - vector > max(FEW_STATEMENTS, SMALL_SHARE * vector):

@@ -61,7 +61,7 @@ def _total(x: UOp, axes: Shape, op: Op) -> UOp:
 
 def _wrapping_total(x: UOp, axes: Shape, op: Op) -> UOp:
     """A total that is wanted as an i32 wraps all the same, so it need not be made any wider."""
-    return fold(x, op, axes, True)
+    return fold(x.cast(dtypes.i32), op, axes, True)
 
 
 def sum(
@@ -73,8 +73,9 @@ def sum(
     dtype: DType | None = None,
 ) -> Tensor:
     """The sum. Integers and bools give i64."""
-    total = _wrapping_total if dtype is dtypes.i32 else _total
-    y = apply(_reduce, (x.cast(dtype) if dtype else x,), total, either(axis, dim), keepdim, Op.ADD)
+    if dtype is dtypes.i32 and x.dtype.is_int:
+        return apply(_reduce, (x,), _wrapping_total, either(axis, dim), keepdim, Op.ADD)
+    y = apply(_reduce, (x.cast(dtype) if dtype else x,), _total, either(axis, dim), keepdim, Op.ADD)
     return y.cast(dtype) if dtype else y
 
 

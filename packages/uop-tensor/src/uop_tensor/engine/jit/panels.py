@@ -34,7 +34,7 @@ CHANNEL_BLOCK = 64
 
 def worth_packing(weights: Container[Value], walk: Walk) -> dict[Value, int]:
     """The large matrices that only multiply a few rows, each with the axis that is summed."""
-    large = [x for x in walk.inputs if x in weights and _is_large(x)]
+    large = [x for x in walk.inputs if x in weights and _could_gain(x)]
     uses: dict[Value, list[tuple[Value, int]]] = defaultdict(list)
     for value, src in walk.edges.items() if large else ():
         for k, x in enumerate(src):
@@ -57,7 +57,7 @@ def worth_packing(weights: Container[Value], walk: Walk) -> dict[Value, int]:
     return {x: axis for x, axis in found.items() if axis == 0 or x.type[1][0] % PANEL_WIDTH == 0}
 
 
-def _is_large(x: Value) -> bool:
+def _could_gain(x: Value) -> bool:
     dtype, shape = x.type
     if 0 in shape:
         return False

@@ -241,7 +241,7 @@ class Replay:
     ) -> Any:
         """Run the plan on `tensors`, and then make all of the step's changes, or none."""
         values, is_lazy = [], bool(state.pending)
-        for tensor in tensors:  # No variable may keep a value, whose holders are counted later.
+        for tensor in tensors:  # A variable that kept a value would count as its holder in a loan.
             values.append(tensor._value)
             if values[-1].block is None:
                 is_lazy = True
