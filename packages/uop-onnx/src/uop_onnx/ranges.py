@@ -32,7 +32,8 @@ class HalfRanges:
     def __init__(self, graph: Graph, weights: Weights) -> None:
         products = (x for x in graph.nodes if x.op.name.startswith(_INTEGER_PRODUCTS))
         used = {graph.weights[x] for node in products for x in node.inputs if x in graph.weights}
-        self._names = names = [k for k in sorted(used) if _is_bytes(weights[k]) and _can_gain()]
+        names = [k for k in sorted(used) if _is_bytes(weights[k])]
+        self._names = names if names and _can_gain() else []
         self._fit = jit(lambda: Tensor.stack([_largest(weights[k]) for k in names]) <= HALF_RANGE)
 
     def names(self) -> tuple[str, ...]:

@@ -79,7 +79,7 @@ def _moved(group: Group, copy: Nest) -> Group | None:
         if block is not image:
             return offset
         digits = (offset // old.terms[a] % extent(a) * new.terms[a] for a in copy.axes)
-        return sum(digits, Linear({}, new.const))
+        return Linear.sum(digits) + new.const
 
     if group.tiling or len(group.nests) < len(group.steps):
         return None

@@ -160,13 +160,7 @@ class _Fuser:
         estimate, repeated = self.estimates[node], any(site.repeated for site in sites)
         if not self._is_cheap(estimate) or (repeated and estimate.cycles > CHEAP):
             return "it costs more to compute again than to read back"
-        if (
-            self.tuned
-            and repeated
-            and node.op is Op.CAST
-            and node.size > 1
-            and _narrows_index(node)
-        ):
+        if self.tuned and repeated and _narrows_indices(node):
             return "it is read many times, and as 64 bits it would take two registers for a vector"
         # In a fold's inner loop even a cheap value is too dear, unless it costs next to nothing.
         bare = (node.op is Op.CAST or _negates(node)) and self.estimates[node.src[0]].cycles == 0
@@ -257,8 +251,10 @@ class _Fuser:
         return estimates
 
 
-def _narrows_index(cast: UOp) -> bool:
-    return cast.dtype is dtypes.i32 and cast.src[0].dtype is dtypes.i64
+def _narrows_indices(node: UOp) -> bool:
+    """Whether this is a cast of several i64 to i32."""
+    is_cast = node.op is Op.CAST and node.size > 1
+    return is_cast and node.dtype is dtypes.i32 and node.src[0].dtype is dtypes.i64
 
 
 def _negates(node: UOp) -> bool:

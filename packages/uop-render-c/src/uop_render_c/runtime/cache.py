@@ -54,7 +54,7 @@ def building_ahead(expect_little: bool) -> Iterator[tuple[_Add, _Submit]]:
     def add(parts: Iterable[Part]) -> None:
         nonlocal build
         try:
-            if build and cpu.cores() > 1:
+            if build and cpu.cores() > 1:  # An early start gains nothing without an idle core.
                 for part in parts:
                     build.add(part)
         except _FAILURES:
