@@ -58,8 +58,8 @@ def _scratch_folder(parent: Path) -> Iterator[Path]:
                 lock = stack.enter_context((mine / "lock").open("a"))
                 with suppress(OSError):  # where there are no locks, no writer removes another's
                     _lock(lock, wait=True)
-            if (mine / "lock").exists():
-                break
+                if _still_in_place(lock):
+                    break
         else:
             raise OSError(f"cannot make a folder in {parent}")
         yield mine
@@ -70,7 +70,13 @@ def _remove_abandoned(parent: Path) -> None:
         for folder in list(parent.iterdir()):
             with suppress(OSError), (folder / "lock").open("a") as lock:
                 _lock(lock, wait=False)
-                shutil.rmtree(folder)
+                if _still_in_place(lock):
+                    shutil.rmtree(folder)
+
+
+def _still_in_place(lock: IO[str]) -> bool:
+    """Whether this open file still has its name. One that was removed guards nothing."""
+    return os.path.samestat(os.fstat(lock.fileno()), os.stat(lock.name))
 
 
 def _lock(file: IO[str], wait: bool) -> None:
