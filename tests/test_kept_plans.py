@@ -257,7 +257,7 @@ def test_a_small_change_compiles_only_the_kernels_that_changed(monkeypatch):
 def test_an_idle_core_compiles_kernels_before_the_plan_is_complete(monkeypatch, cores):
     events, write, finish = [], build._source, pipeline.verify_plan
     xs = [UOp.param(k, dtypes.f32, (k * 100_000,)) for k in range(1, 5)]
-    graph = Graph.of(xs, [x * 2.0 for x in xs])
+    graph = Graph.of(xs, [x * (k + 2.0) for k, x in enumerate(xs)])  # equal kernels would be shared
     uop_ir.compile(Graph.of(xs, xs[:1]))  # which builds the pool
     monkeypatch.setattr(build, "BATCH_BYTES", 1)
     monkeypatch.setattr(cpu, "cores", lambda: cores)
