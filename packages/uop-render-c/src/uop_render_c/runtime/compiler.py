@@ -39,6 +39,10 @@ GCC_FLAGS = (
     # This one ties a tile's totals to other values, so an unrolled tile spills and loses a third.
     "-fno-tree-coalesce-vars",
 )
+AVX512_FLAGS = ("-mprefer-vector-width=512",)
+# Tuned for Zen, GCC keeps a tile's row pointers in spare vector registers, and its operands on the
+# stack. That costs a convolution a fifth of its speed. This tuning suits all AVX-512 processors.
+GCC_AVX512_FLAGS = ("-mtune=skylake-avx512",)
 # For kernels that are scheduled already. -Og is GCC's short list of passes, to which these add
 # back some cheap ones that work on instructions.
 GCC_FEW_PASSES = (
@@ -204,7 +208,9 @@ def _find(program: CCompiler) -> Compiler:
     flags: tuple[str, ...] = FLAGS + GCC_FLAGS * is_gcc
     is_chosen = any(word.startswith(("-march=", "-mcpu=")) for word in command)
     if cpu.is_x86() and not is_chosen:
-        flags += ("-march=native",) + ("-mprefer-vector-width=512",) * (cpu.vector_unit()[0] == 64)
+        flags += ("-march=native",)
+        if cpu.vector_unit()[0] == 64:
+            flags += AVX512_FLAGS + GCC_AVX512_FLAGS * is_gcc
     elif "asimddp" in cpu.description() and not is_chosen:
         flags += ("-march=armv8.2-a+dotprod",)
     # Reading the C library takes the linker two thirds of its time. A user's flags may need it.
