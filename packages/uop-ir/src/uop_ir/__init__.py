@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from uop_ir.driver.compiled import Compiled, KernelTime
     from uop_ir.driver.disk_cache import DiskCache
     from uop_ir.driver.pipeline import compile as compile
-    from uop_ir.driver.pipeline import make_plan
+    from uop_ir.driver.pipeline import current_target, make_plan
     from uop_ir.driver.profiling import profiling
     from uop_ir.driver.stopwatch import fastest
     from uop_ir.driver.toolchain import CCompiler, c_compiler
@@ -120,6 +120,7 @@ __all__ = [
     "band_of",
     "c_compiler",
     "configure",
+    "current_target",
     "describe_processor",
     "dtypes",
     "evaluate",
@@ -165,7 +166,7 @@ _NAMES_BY_MODULE = {
     "course.explainer": "explain",
     "driver.compiled": "Compiled KernelTime",
     "driver.disk_cache": "DiskCache",
-    "driver.pipeline": "compile make_plan",
+    "driver.pipeline": "compile current_target make_plan",
     "driver.profiling": "profiling",
     "driver.stopwatch": "fastest",
     "driver.toolchain": "CCompiler c_compiler",

@@ -60,9 +60,7 @@ def clipped(node: Node, operands: list[Any], small: Sequence[Tensor]) -> list[An
 
 
 def _can_gain() -> bool:
-    offer = getattr(uop_ir.stage("renderer"), "target", uop_ir.Target())
-    target = offer(uop_ir.Context()) if callable(offer) else offer
-    return uop_ir.Op.DOT_SATURATING in target.ops
+    return uop_ir.Op.DOT_SATURATING in uop_ir.current_target().ops
 
 
 def _is_bytes(x: object) -> bool:

@@ -164,6 +164,11 @@ def make_plan(
     return plan, context, hazards
 
 
+def current_target() -> Target:
+    """The machine that `compile` would plan for, as the renderer in use offers it."""
+    return _context("exact").target
+
+
 def _context(numerics: Numerics, portable: bool = False, target: Target | None = None) -> Context:
     context = replace(settings().context(numerics), portable=portable)
     context = replace(context, threads=1) if portable else context

@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Container
 from functools import lru_cache
 
-from uop_ir import Op, UOp, dtypes, toposort
+from uop_ir import Op, UOp, current_target, dtypes, toposort
 from uop_tensor.engine.record import apply_to_values
 from uop_tensor.engine.value import Recipe, Value, Walk
 
@@ -24,6 +24,8 @@ LARGE_MATRIX = 64 << 10
 FEW_ROWS = range(2, 65)
 # The f32 columns in a cache line. Where they do not divide a matrix, each column is a panel.
 PANEL_WIDTH = 16
+# A tile that is one vector wide waits for its loads, so a panel is widened to this many if it can be.
+PANEL_VECTORS = 2
 # A convolution packs its kernel again for each block of places, so it gains up to this many.
 FEW_PLACES = 8192
 # A kernel of one tap is small, so packing it takes a smaller share of the time. Fitted.
@@ -67,7 +69,7 @@ def _could_gain(x: Value) -> bool:
 
 
 def in_panels(matrix: Value, axis: int) -> Value:
-    return apply_to_values(_cut, [matrix], (axis,))
+    return apply_to_values(_cut, [matrix], (axis, _width(matrix.type[1][1 - axis])))
 
 
 def from_panels(panels: Value, axis: int) -> Value:
@@ -75,14 +77,18 @@ def from_panels(panels: Value, axis: int) -> Value:
     return apply_to_values(_joined, [panels], (axis,))
 
 
-def _cut(matrix: UOp, axis: int) -> UOp:
+def _width(columns: int) -> int:
+    width = max(PANEL_VECTORS * current_target().vector_bytes // 4, PANEL_WIDTH)
+    return math.gcd(columns, width) if columns % PANEL_WIDTH == 0 else 1
+
+
+def _cut(matrix: UOp, axis: int, width: int) -> UOp:
     if len(matrix.shape) > 2:
         outputs, channels, *taps = matrix.shape
         block = CHANNEL_BLOCK if math.prod(taps) > 1 else channels
-        blocks = (outputs // PANEL_WIDTH, PANEL_WIDTH, channels // block, block)
+        blocks = (outputs // width, width, channels // block, block)
         return matrix.reshape((*blocks, *taps)).permute((0, 2, *range(4, 4 + len(taps)), 3, 1))
     terms, columns = matrix.shape[axis], matrix.shape[1 - axis]
-    width = 1 if columns % PANEL_WIDTH else PANEL_WIDTH
     by_columns = matrix.permute((1 - axis, axis))
     return by_columns.reshape((columns // width, width, terms)).permute((0, 2, 1))
 
