@@ -26,9 +26,10 @@ from uop_kernelize.cpu.choose import tiles
 from uop_kernelize.cpu.choose.tile_cost import Blocking, Costs, Model
 from uop_tensor import Tensor
 
-FAVOURITES, RIVALS, ROUNDS = 3, 7, 5
+FAVOURITES, RIVALS, ROUNDS = 3, 17, 15
 MOST_SLOWER = 2  # a rival is one that the model takes to be up to this many times slower
 REGRET_WEIGHT = 3  # a slow choice counts this many times as much as a wrong prediction
+LEAST_COST = 0.05  # where a constant of 0 starts, since no factor would move it
 ANCHOR_WEIGHT = 0.002  # it holds a constant in place if the timings say nothing of it
 
 
@@ -60,6 +61,9 @@ CASES: dict[str, Callable[[], Tensor]] = {
     "deep": lambda: product(100, 2000, 90),
     "layer": lambda: product(2048, 128, 512, "b"),
     "layer_gradient": lambda: product(512, 2048, 128, "a"),
+    "wide_gradient": lambda: product(128, 2048, 512, "a"),
+    "odd_gradient": lambda: product(384, 2048, 128, "a"),
+    "scores": lambda: product(512, 64, 512, "b"),
     "at_b": lambda: product(512, 1024, 768, "a"),
     "at_skinny": lambda: product(16, 4096, 1024, "a"),
     "a_bt": lambda: product(512, 1024, 768, "b"),
@@ -71,11 +75,13 @@ CASES: dict[str, Callable[[], Tensor]] = {
     "conv_rgb": lambda: conv(2, 3, 224, 16),
     "conv_single": lambda: conv(1, 64, 56, 64),
     "conv_deep": lambda: conv(1, 512, 7, 512),
+    "conv_middle": lambda: conv(16, 32, 14, 64),
     "conv_primes": lambda: conv(5, 17, 31, 37),
     "widen": lambda: conv(4, 24, 56, 144, 1),
     "narrow": lambda: conv(4, 144, 56, 24, 1),
     "widen_small": lambda: conv(1, 160, 7, 960, 1),
     "conv_gradient": lambda: conv(4, 64, 16, 64, gradient=True),
+    "conv_gradient_batch": lambda: conv(64, 32, 14, 64, gradient=True),
     "conv_gradient_wide": lambda: conv(2, 48, 64, 16, gradient=True),
     "conv_gradient_deep": lambda: conv(16, 256, 8, 128, gradient=True),
     "widen_gradient": lambda: conv(4, 24, 56, 144, 1, gradient=True),
@@ -170,7 +176,7 @@ def fit(start: Costs, cases: Sequence[list[Sample]]) -> Costs:
         moved = sum(abs(math.log(a / b)) for a, b in zip(costs, start, strict=True))
         return error + REGRET_WEIGHT * (statistics.fmean(regrets) - 1) + ANCHOR_WEIGHT * moved
 
-    best = start
+    best = start = Costs(*(max(x, LEAST_COST) for x in start))
     for factor in (4, 2, 1.4, 1.15):
         while True:
             scaled = [(k, x * f) for k, x in best._asdict().items() for f in (factor, 1 / factor)]

@@ -68,8 +68,9 @@ def _loops(schedule: Loops, work: Problem) -> Reasons:
 def _squares(schedule: Squares, work: Problem) -> Reasons:
     if work.nest.term is not None:
         yield "Squares is for a nest with no fold"
-    if work.nest.updates_in_place:
-        yield "squares may overlap, and this nest would then update an element twice"
+    sides = (work.sizes[schedule.row], work.sizes[schedule.lane])
+    if work.nest.updates_in_place and any(size % schedule.lanes for size in sides):
+        yield "these squares would overlap, and this nest would then update an element twice"
     if schedule.row == schedule.lane:
         yield "`row` and `lane` are two different axes"
     yield from _fits(schedule.row, schedule.lanes, work)

@@ -46,8 +46,7 @@ GCC_AVX512_FLAGS = ("-mtune=skylake-avx512",)
 # For kernels that are scheduled already. -Og is GCC's short list of passes, to which these add
 # back some cheap ones that work on instructions.
 GCC_FEW_PASSES = (
-    *("-Og", "-fmove-loop-invariants", "-fif-conversion", "-fexpensive-optimizations"),
-    *("-fcaller-saves", "-fpeephole2", "-falign-loops", "-fira-loop-pressure"),
+    *("-Og", "-fif-conversion", "-fcaller-saves", "-fpeephole2", "-falign-loops"),
     *("-w", "-ftrack-macro-expansion=0"),  # nobody reads its warnings
     "-fno-asynchronous-unwind-tables",  # and no exception passes through a kernel
 )

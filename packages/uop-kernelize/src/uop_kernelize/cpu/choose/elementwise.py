@@ -96,8 +96,13 @@ def write_cost(work: Problem, lane: UOp) -> float:
 
 def _row_to_transpose(work: Problem, outer: list[UOp], lane: UOp, lanes: int) -> UOp | None:
     """An axis along which some operand is contiguous, though it is not along the lanes."""
-    if lanes < NARROWEST_SQUARE or work.nest.updates_in_place:
+
+    def fits(axis: UOp) -> bool:
+        """Squares that overlapped would apply an update twice."""
+        return extent(axis) % lanes == 0 if work.nest.updates_in_place else extent(axis) >= lanes
+
+    if lanes < NARROWEST_SQUARE or not fits(lane):
         return None
     awkward = (steps for steps in map(strides, work.nest.reads) if steps.get(lane, 0) not in (0, 1))
     rows = (axis for steps in awkward for axis in outer if steps.get(axis) == 1)
-    return next((axis for axis in rows if extent(axis) >= lanes), None)
+    return next(filter(fits, rows), None)

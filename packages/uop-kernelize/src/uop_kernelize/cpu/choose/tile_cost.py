@@ -14,7 +14,7 @@ from typing import NamedTuple
 from uop_ir import Op, Target, UOp
 from uop_kernelize.cpu.boxes import box_shape
 from uop_kernelize.cpu.choose.elementwise import access_cost, write_cost
-from uop_kernelize.cpu.machine import MIN_PARALLEL_CYCLES, l2_room, lanes_for
+from uop_kernelize.cpu.machine import MIN_PARALLEL_CYCLES, l1_room, l2_room, lanes_for
 from uop_kernelize.cpu.work import Problem
 from uop_kernelize.nests.access import strides
 from uop_kernelize.nests.cost import ceil_div, expression_cost, round_up
@@ -36,10 +36,26 @@ class Costs(NamedTuple):
     cached: float = 1  # for a vector from L2,
     streamed: float = 2  # for one from beyond it that is prefetched,
     missed: float = 10  # and for one that is not
+    total: float = 0  # more for each vector of a tile, to load and store it between slices
+    far_panel: float = 0  # more for each load from a panel that is larger than L1
+    far_total: float = 0  # more to finish a vector of a block that is larger than L1
 
 
 # The fits, by the bytes in a vector.
-FITTED = {32: Costs()}
+FITTED = {
+    32: Costs(),
+    64: Costs(
+        load=1.1,
+        step=0.28,
+        tile=100,
+        cached=2,
+        streamed=3.5,
+        missed=8.7,
+        total=1.4,
+        far_panel=0.05,
+        far_total=5.7,
+    ),
+}
 
 
 def costs_for(target: Target) -> Costs:
@@ -119,7 +135,7 @@ class Model:
         self.itemsize = max(nest.total.dtype.itemsize, 4)
         self.lanes = lanes_for(round_up(self.columns, 4), target, self.itemsize)
         self.transposing = math.log2(max(self.lanes, 2))  # rounds of shuffles, in a square
-        self.line, self.l2 = target.line_bytes, l2_room(target)
+        self.line, self.l1, self.l2 = target.line_bytes, l1_room(target), l2_room(target)
 
         self.fold_axes = nest.fold_axes
         innermost = extent(self.fold_axes[-1])
@@ -133,10 +149,18 @@ class Model:
         self.packing = expression_cost(self.panel_side.operands) + self.shuffling
         self.finishing = expression_cost(nest.effects) + write_cost(work, lane) / 2
         self.result_strides = [strides(view).get(lane, 0) for view in nest.finishing_views]
+        self.can_finish_by_rows = len(self.row_sizes) == 1 and set(self.result_strides) <= {0, 1}
 
     @property
     def rows_are_strided(self) -> bool:
         return self.row_stride > self.line
+
+    @property
+    def rows_clash(self) -> bool:
+        """Whether a tile's rows all fall in one set of the cache."""
+        axis = self.row_side.axes_in_memory_order[-1]
+        steps = (strides(view).get(axis, 0) * self.itemsize for view in self.row_side.views)
+        return any(step and step % L1_WAY_BYTES == 0 for step in steps)
 
     @property
     def panel_rows_clash(self) -> bool:
@@ -181,8 +205,11 @@ class Model:
             self.costs.step
             + self.costs.evicted_rows * (not rows_stay)
             + self.costs.strided_rows * strided
+            + self.costs.far_panel * blocking.vectors * (depth * span * self.itemsize > self.l1)
         )
-        tile = self.terms * step + ceil_div(self.terms, depth) * self.costs.tile
+        slices = ceil_div(self.terms, depth)
+        tile = self.terms * step + slices * self.costs.tile
+        tile += (slices - 1) * blocking.rows * blocking.vectors * self.costs.total
         tile += self.inner_loops * self.costs.inner_loop
         panel_vector = self._fetch_panel(depth, width) + pack_panel * self.packing
         row_vector = self._fetch_rows(depth, pack_rows, turn_rows)
@@ -191,7 +218,10 @@ class Model:
         across = width / span + 1 / column_blocks if self.open_columns else panels
         cycles = down * across * tile
         cycles += panels * blocking.vectors * self.terms * panel_vector
-        cycles += height * (self.terms * row_vector + width * self.finishing) / self.lanes
+        in_strips = self.can_finish_by_rows and slices == 1
+        is_far = not in_strips and height * width * self.itemsize > self.l1
+        finishing = self.finishing + self.costs.far_total * is_far
+        cycles += height * (self.terms * row_vector + width * finishing) / self.lanes
         if column_blocks > 1:  # each row of each result then starts with a miss
             cycles += height * sum(map(bool, self.result_strides)) * self.costs.missed
         blocks = self.batch * row_blocks * column_blocks

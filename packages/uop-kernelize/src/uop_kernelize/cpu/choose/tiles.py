@@ -43,6 +43,9 @@ MOST_VECTORS = 4
 # Rows that are a page apart share one set of the L1 cache, which may have only eight lines. And
 # each row may need an address register, of which x86 has 16 however many vectors it has.
 MOST_ROWS = 8
+# A tile that divides its axis has evenly spaced rows, which need just one address. By the bytes in a
+# vector, it may then be this tall. Fitted.
+MOST_EVEN_ROWS = {64: 14}
 # Deep slices of turned rows touch their block so seldom that it may be this many times L2's size.
 SELDOM_TOUCHED = 8
 # Packing a panel costs little once this many tiles use it.
@@ -153,10 +156,14 @@ def _register_tiles(model: Model) -> Iterator[tuple[int, int]]:
     is_plain = all(any(x in side.operands for side in product.sides) for x in term.src)
     spares = 2 if is_plain and term.dtype.is_float else 3
     registers, operands = model.target.registers, len(model.panel_side.operands)
+    tallest = MOST_EVEN_ROWS.get(model.target.vector_bytes, 0) * (not model.rows_clash)
     for vectors in range(1, min(ceil_div(model.columns, model.lanes), MOST_VECTORS) + 1):
-        most = max(min((registers - spares) // vectors - operands, MOST_ROWS, model.rows), 1)
+        room = (registers - spares) // vectors - operands
+        most = max(min(room, MOST_ROWS, model.rows), 1)
         even = ceil_div(model.rows, ceil_div(model.rows, most))  # it leaves least to overlap
         yield from ((rows, vectors) for rows in dict.fromkeys((most, even, max(most - 1, 1))))
+        taller = range(MOST_ROWS + 1, min(room, tallest) + 1)
+        yield from ((rows, vectors) for rows in taller if model.row_sizes[-1] % rows == 0)
 
 
 def _as_schedule(option: Option, cores: int) -> Tiles:
@@ -201,9 +208,8 @@ def _in_strips(tiles: Tiles, option: Option, cores: int) -> Tiles:
     """
     assert tiles.height and tiles.width
     model, blocking, _ = option
-    in_rows = len(model.row_sizes) == 1 and set(model.result_strides) <= {0, 1}
     tall = tiles.height >= (2 if tiles.pack_panel else MANY_TILES) * tiles.rows
-    if not (in_rows and tall and tiles.depth == model.terms) or model.work.limited:
+    if not (model.can_finish_by_rows and tall and tiles.depth == model.terms) or model.work.limited:
         return tiles
     span, column_bytes = tiles.vectors * model.lanes, model.terms * model.itemsize
     widest = max(int(model.l2 * PANELS_SHARE) // column_bytes // span, 1) * span
@@ -229,7 +235,7 @@ def _with_prefetching(tiles: Tiles, model: Model) -> Tiles:
     if not tiles.pack_panel and model.panel_stride == tiles.vectors * model.lanes * model.itemsize:
         # The panels lie one after another, as those of a prepared weight do.
         cold = any(may_be_cold(view.memory, model.target) for view in model.panel_side.views)
-        return replace(tiles, prefetch_panel=cold and len(model.fold_axes) == 1)
+        return replace(tiles, prefetch_panel=cold)
     views = model.panel_side.views if sliced else model.work.nest.finishing_views
     lane, layouts = model.lane, model.work.layouts
     contiguous = (v for v in views if strides(v).get(lane) == 1 or layouts.layout_for(v, lane))

@@ -35,7 +35,7 @@ def fetch_operands(cut: Cut, schedule: Tiles, term_index: Index, target: Target)
         if not may_be_cold(view.memory, target):
             continue
         if strides(view).get(cut.column) == 1:
-            hints += _next_slice(cut, view)
+            hints += _next_slice(cut, view, target)
         else:  # the tiles share out the next panel's columns
             share = ceil_div(cut.span, extent(cut.tile))
             first = (cut.panel + 1) * cut.span + cut.tile * share
@@ -46,14 +46,14 @@ def fetch_operands(cut: Cut, schedule: Tiles, term_index: Index, target: Target)
     return resolve(hints, term_index)
 
 
-def _next_slice(cut: Cut, view: UOp) -> Body:
-    """The panel's row for the same term of the next slice."""
-    if len(cut.slices.inner) > 1:
-        return []
-    (term,), (block, offset) = cut.slices.inner, view.src
-    ahead = offset + max(strides(view).get(term, 0), 0) * extent(term)
+def _next_slice(cut: Cut, view: UOp, target: Target) -> Body:
+    """The panel's row for the same term of the next slice. Tiles take its cache lines in turn."""
+    (block, offset), steps = view.src, strides(view)
+    ahead = offset + max(0, *(steps.get(term, 0) * extent(term) for term in cut.slices.inner))
     hint = UOp(Op.PREFETCH, (block.at(ahead.apply(Op.MIN, block.size - 1)),))
-    return resolve([hint], {cut.column: cut.panel * cut.span})
+    line = max(target.line_bytes // view.dtype.itemsize, 1)
+    start = tidy_node(cut.tile % max(cut.span // line, 1) * line)
+    return resolve([hint], {cut.column: cut.panel * cut.span + start})
 
 
 def _streams(cut: Cut, view: UOp, axis: UOp, first: UOp, count: int) -> Body:

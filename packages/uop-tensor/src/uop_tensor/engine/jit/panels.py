@@ -24,7 +24,7 @@ LARGE_MATRIX = 64 << 10
 FEW_ROWS = range(2, 65)
 # The f32 columns in a cache line. Where they do not divide a matrix, each column is a panel.
 PANEL_WIDTH = 16
-# A tile that is one vector wide waits for its loads, so a panel is widened to this many if it can be.
+# A tile that is one vector wide waits for its loads, so a panel has this many if it can.
 PANEL_VECTORS = 2
 # A convolution packs its kernel again for each block of places, so it gains up to this many.
 FEW_PLACES = 8192
