@@ -49,6 +49,32 @@ UOP_INLINE f32x16 lesser_f32x16(f32x16 a, f32x16 b) {
 #if !defined(__clang__) && defined(__AVX512F__)
 UOP_INLINE f32x16 sqrt_f32x16(f32x16 x) { return __builtin_ia32_sqrtps512_mask(x, x, -1, 4); }
 
+#if !defined(__clang__) && defined(__AVX512DQ__)
+UOP_INLINE f32x16 max_f32x16(f32x16 a, f32x16 b) { /* 7 asks for no NaN, and 5 for the greater */
+  unsigned short ordered = __builtin_ia32_cmpps512_mask(a, b, 7, -1, 4);
+  return __builtin_ia32_rangeps512_mask(a, b, 5, (f32x16)splat_i32x16(-1), ordered, 4);
+}
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f32x16 floor_f32x16(f32x16 x) { return __builtin_ia32_rndscaleps_mask(x, 9, x, -1, 4); }
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f32x16 round_f32x16(f32x16 x) { return __builtin_ia32_rndscaleps_mask(x, 8, x, -1, 4); }
+
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f32x16 times_power_f32x16(f32x16 p, f32x16 biased) {
+  return __builtin_ia32_scalefps512_mask(p, biased - (uop_rounder + 127), p, -1, 4);
+}
+
+#if !defined(__clang__) && defined(__AVX512DQ__)
+UOP_INLINE int all_i32x16(i32x16 mask) { return __builtin_ia32_cvtd2mask512(mask) == 0xffff; }
+
+#if !defined(__clang__) && defined(__AVX512DQ__)
+UOP_INLINE int all_i64x8(i64x8 mask) {
+  typedef long long words __attribute__((vector_size(64)));
+  return __builtin_ia32_cvtq2mask512((words)mask) == 0xff;
+}
+
 #if !defined(__clang__) && defined(__FMA__)
 UOP_INLINE f64x2 fma_f64x2(f64x2 a, f64x2 b, f64x2 c) { return __builtin_ia32_vfmaddpd(a, b, c); }
 #elif !defined(__clang__) && defined(__aarch64__)

@@ -156,7 +156,9 @@ def _register_tiles(model: Model) -> Iterator[tuple[int, int]]:
     is_plain = all(any(x in side.operands for side in product.sides) for x in term.src)
     spares = 2 if is_plain and term.dtype.is_float else 3
     registers, operands = model.target.registers, len(model.panel_side.operands)
-    tallest = MOST_EVEN_ROWS.get(model.target.vector_bytes, 0) * (not model.rows_clash)
+    tallest = MOST_EVEN_ROWS.get(model.target.vector_bytes, 0)
+    if model.rows_clash or extent(model.fold_axes[-1]) <= UNROLLED_TERMS:  # which takes registers
+        tallest = 0
     for vectors in range(1, min(ceil_div(model.columns, model.lanes), MOST_VECTORS) + 1):
         room = (registers - spares) // vectors - operands
         most = max(min(room, MOST_ROWS, model.rows), 1)
