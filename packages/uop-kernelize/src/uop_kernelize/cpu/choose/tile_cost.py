@@ -72,7 +72,7 @@ STREAMS = 32  # the prefetcher follows this many rows side by side,
 LATE_START = 256  # once it has missed this many bytes of each
 SHORT_STRIDE = 4  # cache lines; it also follows one stream with a stride up to this
 L1_WAY_BYTES = 4096  # addresses a page apart compete for one set of the L1 cache,
-L1_WAYS = 4  # and one operand may have half of a set's eight lines
+OTHERS_WAYS = 4  # and one operand must leave this many of a set's lines to the others
 
 # An innermost loop over this few terms, such as a row of a 3 x 3 filter, is written out.
 UNROLLED_TERMS = 3
@@ -193,11 +193,11 @@ class Model:
         tiles, panels = ceil_div(height, blocking.rows), ceil_div(width, span)
 
         pack_panel = bool(width % span) or self._packs_panel(tiles, depth)
-        rows_stay = _stays_cached(self.row_stride, depth, self.line)
+        rows_stay = self._stays_cached(self.row_stride, depth)
         pack_rows = panels > 1 and (self.rows_are_computed or not rows_stay)
         turn_rows = pack_rows and self.turns_rows(depth)
         if pack_rows and not rows_stay:  # packed terms lie an odd number of lines apart
-            rows_stay = turn_rows or _stays_cached(3 * self.line, depth, self.line)
+            rows_stay = turn_rows or self._stays_cached(3 * self.line, depth)
 
         strided = self.rows_are_strided and not turn_rows
         step = self.least_step(blocking.rows, blocking.vectors)
@@ -227,10 +227,15 @@ class Model:
         blocks = self.batch * row_blocks * column_blocks
         return Estimate(blocks, cycles, pack_panel, pack_rows, turn_rows)
 
+    def _stays_cached(self, stride: int, count: int) -> bool:
+        """Whether reads `stride` bytes apart stream in, or spread over enough sets to stay in L1."""
+        ways = max(self.target.l1_bytes // L1_WAY_BYTES - OTHERS_WAYS, 1)
+        return stride <= self.line or _most_in_a_set(stride, count, self.line) <= ways
+
     def _packs_panel(self, tiles: int, depth: int) -> bool:
         """A panel is packed if it needs shuffles, or if several tiles would each read it badly."""
         straddles = self.panel_stride % self.line != 0 and tiles > FEW_STRADDLING_TILES
-        evicted = not _stays_cached(self.panel_stride, depth, self.line)
+        evicted = not self._stays_cached(self.panel_stride, depth)
         reads_badly = self.panel_is_computed or straddles or evicted
         few = 1 if evicted and self.panel_rows_clash else FEW_TILES
         return bool(self.shuffling) or (tiles > few and reads_badly)
@@ -268,12 +273,8 @@ class Model:
 
 
 @lru_cache(maxsize=1024)
-def _stays_cached(stride: int, count: int, line: int) -> bool:
-    """Whether reads `stride` bytes apart stream in, or spread over enough sets to stay in L1."""
-    if stride <= line:
-        return True
-    lines_in_set = Counter(k * stride % L1_WAY_BYTES // line for k in range(count))
-    return max(lines_in_set.values()) <= L1_WAYS
+def _most_in_a_set(stride: int, count: int, line: int) -> int:
+    return max(Counter(k * stride % L1_WAY_BYTES // line for k in range(count)).values())
 
 
 @lru_cache(maxsize=1024)
