@@ -192,7 +192,7 @@ class Model:
         column_blocks, width = _cut((self.columns,), blocking.width, span)
         tiles, panels = ceil_div(height, blocking.rows), ceil_div(width, span)
 
-        pack_panel = bool(width % span) or self._packs_panel(tiles, depth)
+        pack_panel = bool(width % span) or self._packs_panel(tiles, depth, span)
         rows_stay = self._stays_cached(self.row_stride, depth)
         pack_rows = panels > 1 and (self.rows_are_computed or not rows_stay)
         turn_rows = pack_rows and self.turns_rows(depth)
@@ -232,10 +232,11 @@ class Model:
         ways = max(self.target.l1_bytes // L1_WAY_BYTES - OTHERS_WAYS, 1)
         return stride <= self.line or _most_in_a_set(stride, count, self.line) <= ways
 
-    def _packs_panel(self, tiles: int, depth: int) -> bool:
+    def _packs_panel(self, tiles: int, depth: int, span: int) -> bool:
         """A panel is packed if it needs shuffles, or if several tiles would each read it badly."""
         straddles = self.panel_stride % self.line != 0 and tiles > FEW_STRADDLING_TILES
-        evicted = not self._stays_cached(self.panel_stride, depth)
+        is_dense = self.panel_stride == span * self.itemsize  # a copy would lie no better
+        evicted = not (is_dense or self._stays_cached(self.panel_stride, depth))
         reads_badly = self.panel_is_computed or straddles or evicted
         few = 1 if evicted and self.panel_rows_clash else FEW_TILES
         return bool(self.shuffling) or (tiles > few and reads_badly)
