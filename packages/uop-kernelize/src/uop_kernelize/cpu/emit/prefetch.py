@@ -48,12 +48,13 @@ def fetch_operands(cut: Cut, schedule: Tiles, term_index: Index, target: Target)
 
 def _next_slice(cut: Cut, view: UOp, target: Target) -> Body:
     """The panel's row for the same term of the next slice. Tiles take its cache lines in turn."""
-    (block, offset), steps = view.src, strides(view)
-    ahead = offset + max(0, *(steps.get(term, 0) * extent(term) for term in cut.slices.inner))
-    hint = UOp(Op.PREFETCH, (block.at(ahead.apply(Op.MIN, block.size - 1)),))
+    steps = {term: step for term in cut.slices.inner if (step := strides(view).get(term, 0)) > 0}
+    ahead = max((step * extent(term) for term, step in steps.items()), default=0)
     line = max(target.line_bytes // view.dtype.itemsize, 1)
-    start = tidy_node(cut.tile % max(cut.span // line, 1) * line)
-    return resolve([hint], {cut.column: cut.panel * cut.span + start})
+    column = cut.panel * cut.span + tidy_node(cut.tile % max(cut.span // line, 1) * line)
+    (first,) = resolve([view], {cut.column: column} | dict.fromkeys(cut.slices.inner, ZERO))
+    within = sum((term * step for term, step in steps.items()), ZERO)
+    return _hint(view.memory, first.src[1] + ahead, tidy_node(within))
 
 
 def _streams(cut: Cut, view: UOp, axis: UOp, first: UOp, count: int) -> Body:
@@ -61,14 +62,17 @@ def _streams(cut: Cut, view: UOp, axis: UOp, first: UOp, count: int) -> Body:
 
     A cache line holds many terms, so one hint for each term is enough to take the runs in turn.
     """
-    terms, steps, block = cut.slices.inner, strides(view), view.memory
+    terms, steps = cut.slices.inner, strides(view)
     apart = Linear.of(view.src[1]).terms.get(axis, 0)
     if 1 not in map(steps.get, terms) or apart < volume(terms):
         return []
     term, mask = flatten(terms).node(), (1 << (count - 1).bit_length()) - 1
     within = term + (term.apply(Op.AND, mask) * apart if mask else 0)
-    if (last := block.size - 1 - within.bounds[1]) < 0:
-        return []
     (start,) = resolve([view], dict.fromkeys([*terms, axis], ZERO))
-    start = (start.src[1] + first * apart).apply(Op.MIN, last)
-    return [UOp(Op.PREFETCH, (block.at(start + within),))]
+    return _hint(view.memory, start.src[1] + first * apart, within)
+
+
+def _hint(block: UOp, start: UOp, within: UOp) -> Body:
+    """Fetch `start + within`. It is `start` that is kept inside the block, as it changes less."""
+    last = block.size - 1 - within.bounds[1]
+    return [UOp(Op.PREFETCH, (block.at(start.apply(Op.MIN, last) + within),))] if last >= 0 else []
