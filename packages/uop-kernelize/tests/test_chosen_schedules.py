@@ -1,4 +1,4 @@
-"""What our scheduler chooses for four machines, and that the kernels are made as it says.
+"""What our scheduler chooses for five machines, and that the kernels are made as it says.
 
 These guard speed. A pin changes only together with a timing that shows the new choice is better.
 """
@@ -15,6 +15,7 @@ from kernelize_helpers import (
     attention,
     broadcast,
     check,
+    check_graph,
     conv,
     data,
     distances,
@@ -28,12 +29,14 @@ from kernelize_helpers import (
 )
 
 import uop_kernelize
-from uop_ir import AxisKind, Context, Graph, Op, UOp, dtypes, options, toposort
-from uop_kernelize import Tiles, kernelize
+from uop_ir import AxisKind, Context, Graph, Op, StageError, UOp, dtypes, options, toposort
+from uop_kernelize import Squares, Tiles, kernelize
+from uop_kernelize.cpu.choose.tile_cost import Blocking, Model
 from uop_kernelize.cpu.legal import why_illegal
 
 ICE_LAKE = replace(AVX512, l1_bytes=48 << 10, l2_bytes=1280 << 10)
-MACHINES = {"avx2": AVX2, "avx512": AVX512, "ice lake": ICE_LAKE, "neon": NEON}
+ZEN_5 = replace(AVX512, l1_bytes=48 << 10, l2_bytes=1 << 20)
+MACHINES = {"avx2": AVX2, "avx512": AVX512, "ice lake": ICE_LAKE, "zen 5": ZEN_5, "neon": NEON}
 
 PROGRAMS = {
     "square product": (matmul, (1024, 1024), (1024, 1024)),
@@ -139,6 +142,56 @@ def test_hints_for_short_runs_stay_inside_their_array(field, depth):
     with options(scheduler=lambda work, context: tiles):
         plan = check(matmul(data(11, 37), swap(data(19, 37))), context=Context("fast", 1, target))
     assert any(u.op is Op.PREFETCH for u in nodes_of(plan))
+
+
+@pytest.mark.parametrize("depth", [None, 24, 8])
+def test_hints_for_a_panel_of_several_fold_axes_stay_inside_their_array(depth):
+    target = replace(AVX512, l2_bytes=1024, ops=AVX512.ops | {Op.PREFETCH})
+    a = data(3, 3, 11, 7, 1).permute([1, 0, 2, 3, 4])  # so that the fold's axes are not joined
+    b = data(3, 3, 11, 1, 64)
+    y = fold(a.expand((3, 3, 11, 7, 64)) * b.expand((3, 3, 11, 7, 64)), Op.ADD, 0, 1, 2)
+    tiles = Tiles("i1", 16, rows=2, vectors=2, depth=depth, prefetch_panel=True)
+    with options(scheduler=lambda work, context: tiles):
+        plan = check(y, context=Context("fast", 1, target))
+    assert any(u.op is Op.PREFETCH for u in nodes_of(plan))
+
+
+def tiles_for(program, target):
+    return eval(chosen(plan_for(program, target))[0], vars(uop_kernelize))
+
+
+@pytest.mark.parametrize(("columns", "packed"), [(32, False), (64, True)])
+def test_a_panel_is_not_copied_if_it_is_dense_already(columns, packed):
+    works = []
+    with options(scheduler=lambda work, _: works.append(work)):
+        plan_for((matmul, (56, 1000), (1000, columns)), ZEN_5)
+    model = Model(works[0], works[0].axis("i1"))
+    assert model.estimate(Blocking(56, 32, 1000, rows=14, vectors=2)).pack_panel == packed
+
+
+@pytest.mark.parametrize(
+    ("rows", "terms", "tall"), [(28, 96, True), (29, 96, False), (28, 1024, False)]
+)
+def test_a_tile_is_tall_only_if_its_rows_are_evenly_spaced_and_share_no_set(rows, terms, tall):
+    assert (tiles_for((matmul, (rows, terms), (terms, 32)), ZEN_5).rows > 8) == tall
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(16, 24), (17, 24), (16, 25)])
+def test_an_update_by_a_transposed_operand_takes_squares_only_if_none_overlap(rows, columns):
+    x, step = data(rows, columns), data(columns, rows)
+    graph = Graph.of([x, step], [x * 0.5 + swap(step)], over={0: 0})
+
+    def run():
+        return check_graph(
+            graph, [u.arg.data.ravel() for u in (x, step)], Context("exact", 1, AVX2)
+        )
+
+    divides = rows % 8 == columns % 8 == 0
+    assert any("Squares" in line for line in schedules_of(run())) == divides
+    if not divides:
+        squares = options(scheduler=lambda *_: Squares("i0", "i1", 8))
+        with squares, pytest.raises(StageError, match="update an element twice"):
+            run()
 
 
 @pytest.mark.parametrize(

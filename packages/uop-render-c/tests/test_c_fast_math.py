@@ -38,15 +38,17 @@ def ulps(found, true):
     return np.where(same_bits(found, rounded), 0, error)
 
 
-@pytest.mark.parametrize("machine", ["native", "no fused multiply-add"])
-def test_f32_is_within_three_ulp_and_the_same_in_scalars_and_vectors(monkeypatch, machine):
+@pytest.mark.parametrize(
+    ("machine", "width"), [("native", 8), ("native", 16), ("no fused multiply-add", 4)]
+)
+def test_f32_is_within_three_ulp_and_the_same_in_scalars_and_vectors(monkeypatch, machine, width):
     if machine != "native":
         if platform.machine() != "x86_64":
             pytest.skip("needs x86-64")
         monkeypatch.setenv("CC", "cc -march=x86-64 -Wall -Wextra -Werror")
     builder, x = Builder(), samples()
     for name in REFERENCES:
-        for lanes in (1, 8 if machine == "native" else 4):
+        for lanes in (1, width):
             builder.map(name, lambda v, name=name: v.apply(Op(name)), x, lanes=lanes)
     arrays = builder.run(context("fast"))[1]
     for name, scalars, vectors in zip(REFERENCES, arrays[1::4], arrays[3::4], strict=True):

@@ -85,6 +85,19 @@ def test_avx512_code_compiles_to_full_width(compiler):
         assert any(wanted in line and b"zmm" in line for line in lines)
 
 
+def test_gcc_gets_the_single_instructions_of_avx512():
+    if platform.machine() != "x86_64" or not shutil.which("gcc"):
+        pytest.skip("needs gcc for x86-64")
+    builder, x = Builder(), np.arange(64, dtype=np.float32)
+    builder.map("exp", lambda v: v.apply(Op.EXP), x, lanes=16)
+    builder.map("max", lambda a, b: a.apply(Op.MAX, b), x, x, lanes=16)
+    builder.map("floor", lambda v: v.apply(Op.FLOOR), x, lanes=16)
+    command = f"gcc {FLAGS} -march=skylake-avx512 -S -xc - -o -".split()
+    source = render(builder.plan, machine(64, "fast"))
+    assembly = subprocess.check_output(command, input=source, text=True)
+    assert [x for x in ("vscalefps", "vrangeps", "vrndscaleps") if x not in assembly] == []
+
+
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 @pytest.mark.parametrize(
     "processor, lanes, instructions",

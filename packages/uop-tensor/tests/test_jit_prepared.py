@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from uop_ir import Target
 from uop_ir.driver.compiled import OBSERVERS
 from uop_tensor import Tensor, jit, nn
-from uop_tensor.engine.jit import prepared
+from uop_tensor.engine.jit import panels, prepared
 
 rng = np.random.default_rng(0)
 
@@ -62,6 +63,21 @@ def test_few_rows_share_one_packed_matrix(runs, columns, transposed):
         assert found == plans
         np.testing.assert_allclose(y, x @ matrix, atol=1e-4)
         assert y.tobytes() == product(Tensor(x)).numpy().tobytes()
+
+
+@pytest.mark.parametrize(
+    ("vector_bytes", "columns", "width"),
+    [(0, 288, 16), (32, 288, 16), (64, 288, 32), (64, 272, 16), (64, 291, 1)],
+)
+def test_a_panel_is_two_vectors_wide_where_that_divides(monkeypatch, vector_bytes, columns, width):
+    monkeypatch.setattr(panels, "current_target", lambda: Target(vector_bytes))
+    shapes, cut = [], panels.in_panels
+    monkeypatch.setattr(
+        prepared, "in_panels", lambda *a: shapes.append((y := cut(*a)).type[1]) or y
+    )
+    w, x = Tensor(randn(256, columns)), Tensor(randn(3, 256))
+    assert jit(lambda x: x @ w)(x).numpy().tobytes() == (x @ w).numpy().tobytes()
+    assert shapes == [(columns // width, 256, width)]
 
 
 @pytest.mark.parametrize(

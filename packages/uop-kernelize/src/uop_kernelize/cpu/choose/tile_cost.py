@@ -228,7 +228,7 @@ class Model:
         return Estimate(blocks, cycles, pack_panel, pack_rows, turn_rows)
 
     def _stays_cached(self, stride: int, count: int) -> bool:
-        """Whether reads `stride` bytes apart stream in, or spread over enough sets to stay in L1."""
+        """Whether reads `stride` bytes apart stream in, or are spread enough to stay in L1."""
         ways = max(self.target.l1_bytes // L1_WAY_BYTES - OTHERS_WAYS, 1)
         return stride <= self.line or _most_in_a_set(stride, count, self.line) <= ways
 

@@ -43,8 +43,8 @@ MOST_VECTORS = 4
 # Rows that are a page apart share one set of the L1 cache, which may have only eight lines. And
 # each row may need an address register, of which x86 has 16 however many vectors it has.
 MOST_ROWS = 8
-# A tile that divides its axis has evenly spaced rows, which need just one address. By the bytes in a
-# vector, it may then be this tall. Fitted.
+# A tile that divides its axis has evenly spaced rows, which need just one address. It may then be
+# this tall, by the bytes in a vector. Fitted.
 MOST_EVEN_ROWS = {64: 14}
 # Deep slices of turned rows touch their block so seldom that it may be this many times L2's size.
 SELDOM_TOUCHED = 8
