@@ -386,3 +386,24 @@ def test_kernels_that_differ_only_in_their_count_of_tasks_each_run_their_own(hei
     Tensor.realize_all(*products)
     for y, w in zip(products, weights, strict=True):
         np.testing.assert_allclose(y.numpy(), x @ w.T, atol=1e-3)
+
+
+def test_a_folder_in_place_of_an_entry_is_replaced_or_cleared(made, tmp_path):
+    def spoil():
+        for path, _ in cache.entries():
+            path.unlink()
+            (path / "inside").mkdir(parents=True)
+
+    cache = DiskCache.current()
+    uop_ir.compile(scaled())
+    spoil()
+    for _ in range(2):
+        uop_ir.compile(scaled())
+    assert len(made) == 2
+    cache.clear()
+    uop_ir.compile(scaled())
+    spoil()
+    (outside := tmp_path / "outside" / "kept").mkdir(parents=True)
+    (cache.folder / "link.so").symlink_to(outside.parent)
+    cache.clear()
+    assert not cache.entries() and outside.exists()

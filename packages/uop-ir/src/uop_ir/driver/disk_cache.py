@@ -79,6 +79,8 @@ class DiskCache:
             draft = self._unused_path()
             try:
                 draft.write_bytes(contents + _seal(name, contents))
+                if (self.folder / name).is_dir():  # which no file can be renamed onto
+                    _remove(self.folder / name)
                 draft.replace(self.folder / name)
             finally:
                 draft.unlink(missing_ok=True)
@@ -155,17 +157,21 @@ class DiskCache:
         total = sum(status.st_size for _, status in entries)
         for path, status in entries:
             if total > limit:
-                with contextlib.suppress(OSError):
-                    path.unlink()
+                _remove(path)
                 total -= status.st_size
-        with contextlib.suppress(OSError):
-            (self.folder / "tally").unlink()  # the next write counts afresh
+        _remove(self.folder / "tally")  # the next write counts afresh
 
     def _remove_abandoned(self) -> None:
         for path in self.folder.glob("work/*"):
             with contextlib.suppress(OSError):
                 if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
-                    (shutil.rmtree if path.is_dir() else os.unlink)(path)
+                    _remove(path)
+
+
+def _remove(path: Path) -> None:
+    """Remove a file or a folder, if that can be done. What a link points to is left alone."""
+    with contextlib.suppress(OSError):
+        (shutil.rmtree if stat.S_ISDIR(path.lstat().st_mode) else os.unlink)(path)
 
 
 def _seal(name: str, contents: bytes) -> bytes:
