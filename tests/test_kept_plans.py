@@ -405,5 +405,16 @@ def test_a_folder_in_place_of_an_entry_is_replaced_or_cleared(made, tmp_path):
     spoil()
     (outside := tmp_path / "outside" / "kept").mkdir(parents=True)
     (cache.folder / "link.so").symlink_to(outside.parent)
+    (cache.folder / "dangling.so").symlink_to(tmp_path / "nothing")
     cache.clear()
-    assert not cache.entries() and outside.exists()
+    assert not list(cache.folder.glob("*.*")) and outside.exists()
+
+
+def test_a_folder_in_place_of_the_tally_does_not_lift_the_limit(tmp_path):
+    cache = DiskCache(tmp_path / "small", 1 << 20)
+    cache.write("first.so", b"")
+    (cache.folder / "tally").unlink()
+    (cache.folder / "tally").mkdir()
+    for k in range(30):
+        cache.write(f"{k}.so", bytes(200_000))
+    assert 0 < sum(status.st_size for _, status in cache.entries()) <= cache.limit

@@ -11,8 +11,9 @@ from test_c_elementwise import edges, table
 from test_c_fast_math import REFERENCES, ulps
 from test_c_loops import add_strides, add_transposes
 
-from uop_ir import Context, Op, Target, dtypes
+from uop_ir import Context, Op, Target, c_compiler, dtypes
 from uop_render_c import cpu, render
+from uop_render_c.runtime import compiler as compilers
 
 pytestmark = pytest.mark.slow
 
@@ -122,6 +123,16 @@ def test_narrow_types_get_their_instructions(compiler, processor, lanes, instruc
     lines, register = (tmp_path / "a.s").read_text().splitlines(), "ymm" if lanes == 8 else "zmm"
     for instruction in instructions.split():
         assert any(instruction in line and register in line for line in lines), instruction
+
+
+@pytest.mark.parametrize(("own", "ours"), [("", ["-mtune=skylake-avx512"]), (" -mtune=znver3", [])])
+def test_gcc_is_tuned_for_avx512_unless_the_user_has_tuned_it(monkeypatch, own, ours):
+    if not shutil.which("gcc") or not compilers._is_gcc(shutil.which("gcc")) or not cpu.is_x86():
+        pytest.skip("needs gcc for x86-64")
+    monkeypatch.setattr(cpu, "vector_unit", lambda: (64, 32))
+    monkeypatch.setenv("CC", f"gcc{own}")
+    flags = compilers._find.__wrapped__(c_compiler()).flags
+    assert [flag for flag in flags if flag.startswith("-mtune")] == ours
 
 
 def test_the_target_has_the_sizes_of_this_machines_caches(monkeypatch, tmp_path):

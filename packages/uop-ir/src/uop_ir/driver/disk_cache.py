@@ -79,9 +79,7 @@ class DiskCache:
             draft = self._unused_path()
             try:
                 draft.write_bytes(contents + _seal(name, contents))
-                if (self.folder / name).is_dir():  # which no file can be renamed onto
-                    _remove(self.folder / name)
-                draft.replace(self.folder / name)
+                draft.replace(self._place_for(name))
             finally:
                 draft.unlink(missing_ok=True)
             if self._add_to_tally(len(contents) + _SEAL_BYTES) > self.limit:
@@ -111,7 +109,7 @@ class DiskCache:
         found = []
         for path in self.folder.glob("*.*"):
             with contextlib.suppress(OSError):  # another process may be trimming too
-                found.append((path, path.stat()))
+                found.append((path, path.lstat()))
         return sorted(found, key=lambda entry: entry[1].st_mtime_ns)
 
     def clear(self) -> None:
@@ -119,6 +117,12 @@ class DiskCache:
         self._trim(-1)
         shutil.rmtree(self.folder / "tools", ignore_errors=True)
         self._remove_abandoned()
+
+    def _place_for(self, name: str) -> Path:
+        """The path for a file, cleared of any folder that stands in its way."""
+        if (path := self.folder / name).is_dir():
+            _remove(path)
+        return path
 
     def _unused_path(self) -> Path:
         self._make_private()
@@ -146,7 +150,7 @@ class DiskCache:
         Listing a full cache takes longer than a small compile. So the file `tally` grows by a byte
         for each kilobyte that is written, which needs no lock, and only a trim lists the entries.
         """
-        with (self.folder / "tally").open("ab", buffering=0) as tally:
+        with self._place_for("tally").open("ab", buffering=0) as tally:
             if not tally.tell():  # it is new, though there may be entries
                 size = sum(status.st_size for _, status in self.entries())
             tally.write(bytes(size // _KILOBYTE + 1))

@@ -50,7 +50,8 @@ class Loops(Record):
 class Squares(Record):
     """For a nest with no fold: squares of `lanes` steps along `row` by `lanes` along `lane`.
 
-    An operand that is contiguous along `row` can then be transposed in registers.
+    An operand that is contiguous along `row` can then be transposed in registers. For a nest that
+    updates in place, `lanes` must divide both axes.
     """
 
     row: str

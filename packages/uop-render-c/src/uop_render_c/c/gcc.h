@@ -50,7 +50,8 @@ UOP_INLINE f32x16 lesser_f32x16(f32x16 a, f32x16 b) {
 UOP_INLINE f32x16 sqrt_f32x16(f32x16 x) { return __builtin_ia32_sqrtps512_mask(x, x, -1, 4); }
 
 #if !defined(__clang__) && defined(__AVX512DQ__)
-UOP_INLINE f32x16 max_f32x16(f32x16 a, f32x16 b) { /* 7 asks for no NaN, and 5 for the greater */
+UOP_INLINE f32x16 max_f32x16(f32x16 a, f32x16 b) {
+  /* Comparison 7 finds the lanes with no NaN, and range 5 is the greater. The rest get a NaN. */
   unsigned short ordered = __builtin_ia32_cmpps512_mask(a, b, 7, -1, 4);
   return __builtin_ia32_rangeps512_mask(a, b, 5, (f32x16)splat_i32x16(-1), ordered, 4);
 }

@@ -209,7 +209,8 @@ def _find(program: CCompiler) -> Compiler:
     if cpu.is_x86() and not is_chosen:
         flags += ("-march=native",)
         if cpu.vector_unit()[0] == 64:
-            flags += AVX512_FLAGS + GCC_AVX512_FLAGS * is_gcc
+            is_tuned = any(word.startswith("-mtune=") for word in command)
+            flags += AVX512_FLAGS + GCC_AVX512_FLAGS * (is_gcc and not is_tuned)
     elif "asimddp" in cpu.description() and not is_chosen:
         flags += ("-march=armv8.2-a+dotprod",)
     # Reading the C library takes the linker two thirds of its time. A user's flags may need it.

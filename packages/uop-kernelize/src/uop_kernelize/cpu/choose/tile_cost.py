@@ -41,7 +41,7 @@ class Costs(NamedTuple):
     far_total: float = 0  # more to finish a vector of a block that is larger than L1
 
 
-# The fits, by the bytes in a vector.
+# The fits, by the bytes in a vector. That for AVX-512 is from a Zen 5.
 FITTED = {
     32: Costs(),
     64: Costs(

@@ -157,7 +157,8 @@ def _register_tiles(model: Model) -> Iterator[tuple[int, int]]:
     spares = 2 if is_plain and term.dtype.is_float else 3
     registers, operands = model.target.registers, len(model.panel_side.operands)
     tallest = MOST_EVEN_ROWS.get(model.target.vector_bytes, 0)
-    if model.rows_clash or extent(model.fold_axes[-1]) <= UNROLLED_TERMS:  # which takes registers
+    # A loop over terms that is written out keeps its operands in registers, and leaves too few.
+    if model.rows_clash or extent(model.fold_axes[-1]) <= UNROLLED_TERMS:
         tallest = 0
     for vectors in range(1, min(ceil_div(model.columns, model.lanes), MOST_VECTORS) + 1):
         room = (registers - spares) // vectors - operands

@@ -2,8 +2,10 @@
 
     w[k, n]   ->   panels[n // 16, k, n % 16]
 
-A tile of the product takes 16 columns for each k in turn. In `panels` those are one long stream, so
-the product need not copy them first. With few rows, that copy would take as long as the sums.
+A tile of the product takes 16 columns for each k in turn, or 32 with AVX-512. In `panels` those are
+one long stream, so the product need not copy them first. With few rows, that copy would take as
+long as the sums.
+
 A convolution's kernel is such a matrix too, with a column for each output channel.
 """
 
@@ -22,8 +24,8 @@ from uop_tensor.engine.value import Recipe, Value, Walk
 LARGE_MATRIX = 64 << 10
 # One row streams through a matrix in either order. With more than these, packing it costs little.
 FEW_ROWS = range(2, 65)
-# The f32 columns in a cache line. Where they do not divide a matrix, each column is a panel.
-PANEL_WIDTH = 16
+# The least width is a cache line of f32. Where that does not divide a matrix, a column is a panel.
+LEAST_WIDTH = 16
 # A tile that is one vector wide waits for its loads, so a panel has this many if it can.
 PANEL_VECTORS = 2
 # A convolution packs its kernel again for each block of places, so it gains up to this many.
@@ -56,7 +58,7 @@ def worth_packing(weights: Container[Value], walk: Walk) -> dict[Value, int]:
 
     found = {x: axis for x in large if (axis := summed_axis(x)) is not None}
     # A matrix whose panels would be its rows is in order as it is.
-    return {x: axis for x, axis in found.items() if axis == 0 or x.type[1][0] % PANEL_WIDTH == 0}
+    return {x: axis for x, axis in found.items() if axis == 0 or x.type[1][0] % LEAST_WIDTH == 0}
 
 
 def _could_gain(x: Value) -> bool:
@@ -78,8 +80,8 @@ def from_panels(panels: Value, axis: int) -> Value:
 
 
 def _width(columns: int) -> int:
-    width = max(PANEL_VECTORS * current_target().vector_bytes // 4, PANEL_WIDTH)
-    return math.gcd(columns, width) if columns % PANEL_WIDTH == 0 else 1
+    width = max(PANEL_VECTORS * current_target().vector_bytes // 4, LEAST_WIDTH)
+    return math.gcd(columns, width) if columns % LEAST_WIDTH == 0 else 1
 
 
 def _cut(matrix: UOp, axis: int, width: int) -> UOp:
