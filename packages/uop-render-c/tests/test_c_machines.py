@@ -86,6 +86,17 @@ def test_avx512_code_compiles_to_full_width(compiler):
         assert any(wanted in line and b"zmm" in line for line in lines)
 
 
+def test_avx512_code_compiles_without_optimisation():
+    if platform.machine() != "x86_64" or not shutil.which("gcc"):
+        pytest.skip("needs gcc for x86-64")
+    logs = Builder()
+    logs.map("log", lambda v: v.apply(Op.LOG), np.arange(64, dtype=np.float32), lanes=16)
+    command = ["gcc", "-O0", "-march=skylake-avx512", "-w", "-S", "-xc", "-", "-o", "-"]
+    for builder in (logs, table(16)):
+        source = render(builder.plan, machine(64, "exact"))
+        assert "zmm" in subprocess.check_output(command, input=source, text=True)
+
+
 def test_gcc_gets_the_single_instructions_of_avx512():
     if platform.machine() != "x86_64" or not shutil.which("gcc"):
         pytest.skip("needs gcc for x86-64")

@@ -67,6 +67,11 @@ UOP_INLINE f32x16 times_power_f32x16(f32x16 p, f32x16 biased) {
   return __builtin_ia32_scalefps512_mask(p, biased - (uop_rounder + 127), p, -1, 4);
 }
 
+#if !defined(__clang__) && defined(__AVX512F__)
+UOP_INLINE f64x16 to_double_i32x16(i32x16 x) { /* At -O0, GCC 12 crashes on the whole vector. */
+  return join_f64x16(to_double_i32x8(half_i32x16(x, 0)), to_double_i32x8(half_i32x16(x, 1)));
+}
+
 #if !defined(__clang__) && defined(__AVX512DQ__)
 UOP_INLINE int all_i32x16(i32x16 mask) { return __builtin_ia32_cvtd2mask512(mask) == 0xffff; }
 

@@ -144,6 +144,8 @@ class Arithmetic:
             return (
                 low if element[0] == "u" else self.code.value(as_signed, (low,), element, x.lanes)
             )
+        if (x.element, element) == ("i32", "f64"):
+            return self.call("to_double", x, element=element)
         form = Form(f"__builtin_convertvector({{}}, {element}x{x.lanes})")
         return self.code.value(form, (x,), element, x.lanes)
 
